@@ -1,0 +1,1 @@
+"""The operators: argument checks, backend choice and autograd."""

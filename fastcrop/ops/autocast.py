@@ -1,0 +1,21 @@
+"""How the operators follow autocast: inputs are cast on the way in, and nothing is cast inside."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def _is_enabled(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def follow_autocast(tensor: Tensor) -> Tensor:
+    """Cast `tensor` as autocast casts the input of a matrix product."""
+    if tensor.dtype == torch.float64 or not _is_enabled(tensor.device.type):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if _is_enabled(device.type) else nullcontext()

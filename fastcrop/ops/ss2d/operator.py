@@ -1,0 +1,168 @@
+"""`fastcrop.ss2d` as a PyTorch operator.
+
+The first projection is pointwise, so it is one matrix product on the unscanned map, made here for
+every backend. A backend scans: it gets contiguous tensors, `x` and the projection in x's dtype and
+the parameters in at least fp32. Only the projection is kept for backward; states are recomputed.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastcrop.ops.autocast import follow_autocast, without_autocast
+from fastcrop.ops.backends import Backends, check_backend
+from fastcrop.ops.checks import check_tensor
+
+MAX_STATES = 256
+
+backends = Backends(
+    "ss2d",
+    triton="fastcrop.triton_kernels.ss2d.launch",
+    cpu="fastcrop.ops.ss2d.cpu",
+    reference="fastcrop.ops.ss2d.reference",
+)
+
+
+def ss2d(
+    x: Tensor,
+    x_proj_weight: Tensor,
+    dt_projs_weight: Tensor,
+    dt_projs_bias: Tensor,
+    A_logs: Tensor,
+    Ds: Tensor,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """Scan a map by rows and by columns, both ways, and add the four results.
+
+    Parameters are shaped as in VMamba's checkpoints, for D channels, step rank R and N states.
+
+    Args:
+        x: (batch, H, W, D), of any strides.
+        x_proj_weight: (4, R + 2N, D).
+        dt_projs_weight: (4, D, R).
+        dt_projs_bias: (4, D).
+        A_logs: (4D, N), with N from 1 to 256.
+        Ds: (4D,).
+        backend: "triton", "cpu" or "reference"; by default it follows x's device.
+
+    Returns:
+        (batch, H, W, D) in x's dtype, but float32 for float16, whose range the sum can exceed.
+    """
+    parameters = x_proj_weight, dt_projs_weight, dt_projs_bias, A_logs, Ds
+    _check_arguments(x, *parameters)
+    check_backend(backend)
+    return _forward(follow_autocast(x).contiguous(), *parameters, backend)[0]
+
+
+def _check_arguments(
+    x: Tensor, x_proj_weight: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor
+) -> None:
+    check_tensor("x", x, ("batch", "H", "W", "D"))
+    channels, device = x.shape[-1], x.device
+    check_tensor("dt_projs_weight", dt_weight, (4, channels, "R"), device=device)
+    check_tensor("A_logs", A_logs, (4 * channels, "N"), device=device)
+    rank, states = dt_weight.shape[-1], A_logs.shape[-1]
+    if not 1 <= states <= MAX_STATES:
+        raise ValueError(f"A_logs must have 1 to {MAX_STATES} states (its last size), got {states}")
+    if rank < 1:
+        raise ValueError("dt_projs_weight must have a rank (its last size) of at least 1, got 0")
+    check_tensor("x_proj_weight", x_proj_weight, (4, rank + 2 * states, channels), device=device)
+    check_tensor("dt_projs_bias", dt_bias, (4, channels), device=device)
+    check_tensor("Ds", Ds, (4 * channels,), device=device)
+
+
+def _padded_width(x: Tensor, x_proj_weight: Tensor) -> int:
+    """Numbers in one direction's projection of a pixel, padded to 16 bytes for vector loads."""
+    unit = 16 // x.element_size()
+    return (x_proj_weight.shape[1] + unit - 1) // unit * unit
+
+
+def _projection_matrix(x: Tensor, x_proj_weight: Tensor) -> Tensor:
+    matrix = x_proj_weight.to(x.dtype)
+    if padding := _padded_width(x, x_proj_weight) - matrix.shape[1]:
+        matrix = F.pad(matrix, (0, 0, 0, padding))
+    return matrix.flatten(0, 1)
+
+
+def _widened(x: Tensor, *parameters: Tensor) -> list[Tensor]:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return [parameter.to(dtype).contiguous() for parameter in parameters]
+
+
+def _output_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.dtype == torch.float16 else x.dtype
+
+
+def _empty_outputs(x: Tensor, x_proj_weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    projection = x.new_empty(*x.shape[:3], 4, _padded_width(x, x_proj_weight))
+    return x.new_empty(x.shape, dtype=_output_dtype(x)), projection
+
+
+@torch.library.custom_op("fastcrop::ss2d", mutates_args=())
+def _forward(
+    x: Tensor,
+    x_proj_weight: Tensor,
+    dt_weight: Tensor,
+    dt_bias: Tensor,
+    A_logs: Tensor,
+    Ds: Tensor,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    y, projection = _empty_outputs(x, x_proj_weight)
+    if x.numel() == 0:
+        return y, projection.zero_()
+    x = x.contiguous()
+    torch.mm(
+        x.flatten(0, 2),
+        _projection_matrix(x, x_proj_weight).T,
+        out=projection.view(-1, 4 * projection.shape[-1]),
+    )
+    backends.run("forward", backend, x, projection, *_widened(x, dt_weight, dt_bias, A_logs, Ds), y)
+    return y, projection
+
+
+@torch.library.custom_op("fastcrop::ss2d_backward", mutates_args=())
+def _backward(dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None) -> list[Tensor]:
+    if dy.numel() == 0:
+        return [tensor.new_zeros(tensor.shape) for tensor in inputs]
+    x, x_proj_weight, *parameters = inputs
+    x = x.contiguous()
+    dx, d_projection, *d_parameters = backends.run(
+        "backward", backend, x, projection.contiguous(), *_widened(x, *parameters), dy.contiguous()
+    )
+    d_projection = d_projection.flatten(0, 2).flatten(1)
+    with without_autocast(x.device):
+        dx.view(-1, x.shape[-1]).addmm_(d_projection, _projection_matrix(x, x_proj_weight))
+        d_matrix = (d_projection.T @ x.flatten(0, 2)).unflatten(0, (4, -1))
+    grads = dx, d_matrix[:, : x_proj_weight.shape[1]], *d_parameters
+    return [grad.to(tensor.dtype).contiguous() for grad, tensor in zip(grads, inputs, strict=True)]
+
+
+_forward.register_fake(_empty_outputs)
+
+
+@_backward.register_fake
+def _empty_gradients(
+    dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.backend = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    projection, *inputs = ctx.saved_tensors
+    if dy is None:
+        return (None,) * (len(inputs) + 1)
+    return *_backward(dy, projection, inputs, ctx.backend), None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,1 @@
+"""The operators in plain PyTorch: the definitions that every kernel is tested against."""

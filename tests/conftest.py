@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+os.environ.pop("FASTCROP_BACKEND", None)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where `backend` runs: Triton on the GPU if there is one, and otherwise in its interpreter."""
+    return "cuda" if backend == "triton" and HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def nan_filled_allocations():
+    """Exposes outputs and scratch memory that a kernel reads or returns without writing."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # also makes torch.empty fill with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Real photographs and labels, which their terms keep out of the repository."""
+    folder = os.environ.get("FASTCROP_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real photographs: set FASTCROP_TEST_DATA to a folder that holds GAIC/")
+    return Path(folder)

@@ -1,0 +1,69 @@
+"""Compile the Triton kernels for a GPU that is not here, and read their cost from the binaries."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+_NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+
+
+@contextmanager
+def compiling_for(target: str) -> Iterator[list[Any]]:
+    """Inside, a launch compiles its kernel into the yielded list and runs nothing.
+
+    The real launchers do the launching, on meta tensors, so the kernels are specialised as they
+    would be on a GPU. Needs a process without TRITON_INTERPRET.
+    """
+    driver = mock.Mock()
+    driver.get_current_target.return_value = TARGETS[target]
+    driver.get_current_device.return_value = list(TARGETS).index(target)  # Triton caches by device
+    triton.runtime.driver.set_active(driver)
+    kernels: list[Any] = []
+    run = triton.JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **options: Any) -> None:
+        kernels.append(run(function, *args, **{**options, "warmup": True}))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield kernels
+
+
+def _disassemble(kernel: Any, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [str(_NVIDIA_TOOLS / "cuobjdump"), flag, file.name]
+        return subprocess.check_output(command, text=True, env={"PATH": str(_NVIDIA_TOOLS)})
+
+
+def resources(kernel: Any) -> dict[str, int]:
+    """An NVIDIA kernel's registers a thread, and its bytes of stack, which are spills."""
+    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", _disassemble(kernel, "-res-usage"))
+    return {"registers": int(registers), "spilled": int(stack)}
+
+
+def inner_loops(kernel: Any) -> list[Counter[str]]:
+    """The opcodes in each of an NVIDIA kernel's innermost loops."""
+    lines = re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", _disassemble(kernel, "-sass"))
+    code = {int(address, 16): (opcode, operands) for address, opcode, operands in lines}
+    jumps = [(int(rest.rsplit("0x")[-1], 16), at) for at, (opcode, rest) in code.items() if opcode == "BRA"]
+    loops = [(start, end) for start, end in jumps if start < end]
+    return [
+        Counter(opcode for at, (opcode, _) in code.items() if start <= at <= end)
+        for start, end in loops
+        if not any(start <= inner_start and inner_end < end for inner_start, inner_end in loops)
+    ]
