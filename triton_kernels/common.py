@@ -1,0 +1,19 @@
+"""Device helpers shared by the kernels."""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_hip
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def dot(a, b, acc=None):
+    """acc + a @ b in fp32, as exact as the operands' dtype."""
+    if INTERPRETED:  # the interpreter's bf16 product is silently wrong
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    elif a.dtype != tl.float32 or is_hip():
+        return tl.dot(a, b, acc)
+    else:  # NVIDIA's default is one TF32 product, with an error near 1e-3
+        return tl.dot(a, b, acc, input_precision="tf32x3")
