@@ -1,6 +1,7 @@
 """Fused kernels for vision-Mamba models."""
 
+from fastcrop.ops.attention import biased_attention
 from fastcrop.ops.ss2d import ss2d
 
 __version__ = "0.1.0"
-__all__ = ["ss2d"]
+__all__ = ["biased_attention", "ss2d"]

@@ -1,0 +1,48 @@
+"""The dropout mask in PyTorch, bit for bit the one that the Triton kernels make.
+
+The mask is a function of the seed and a weight's position alone. So it is never stored, and any
+backend can differentiate any other's forward pass.
+"""
+
+import torch
+from torch import Tensor
+
+_ROUNDS = 7  # the fewest with which Philox passes BigCrush
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_LOW = 0xFFFFFFFF
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Stays on the device, so that each replay of a CUDA graph draws another."""
+    return torch.randint(2**62, (), device=device)
+
+
+def threshold_and_gain(dropout_p: float) -> tuple[int, float]:
+    """A weight whose signed 16-bit sample reaches the threshold is kept, and multiplied by the gain."""
+    return min(round(dropout_p * 2**16), 2**16 - 1) - 2**15, 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
+
+
+def samples(seed: Tensor, batches: range, heads: range, queries: range, keys: int) -> Tensor:
+    """A random int16 for each weight of a (batches, heads, queries, keys) block."""
+    groups = -(-keys // 32)
+    batch, head, query, counter = (
+        torch.arange(span.start, span.stop, device=seed.device).view(-1, *[1] * trailing)
+        for span, trailing in ((batches, 3), (heads, 2), (queries, 1), (range(4 * groups), 0))
+    )
+    shape = len(batches), len(heads), len(queries), groups
+    words = seed.new_empty(*shape, 4, 4, dtype=torch.int32)
+    # Key 32 g + 8 w + 2 t + h takes half h of word w of counter 4 g + t, as tensor cores lay keys out.
+    for slot, word in zip(words.unbind(-2), _philox(seed, counter, query, head, batch), strict=True):
+        slot.copy_(word.view(*shape, 4))
+    return words.flatten(-3).view(torch.int16)[..., :keys]
+
+
+def _philox(seed: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> tuple[Tensor, ...]:
+    """Philox 4x32 on int64 tensors, in which only the low 32 bits count."""
+    k0, k1 = seed, seed >> 32
+    for _ in range(_ROUNDS):
+        p0, p2 = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
+        c0, c1, c2, c3 = ((p2 >> 32) ^ k0 ^ c1) & _LOW, p2, ((p0 >> 32) ^ k1 ^ c3) & _LOW, p0
+        k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
+    return c0, c1, c2, c3
