@@ -4,6 +4,10 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(__SSE__)
+#include <immintrin.h>
+#endif
+
 #define FASTCROP_INLINE inline __attribute__((always_inline))
 #define FASTCROP_UNROLL _Pragma("GCC unroll 16")
 
@@ -19,6 +23,20 @@ constexpr int kLanes = 4;
 
 using Register = float __attribute__((vector_size(4 * kLanes)));
 using RegisterBits = uint32_t __attribute__((vector_size(4 * kLanes)));
+typedef Register UnalignedRegister __attribute__((aligned(4), may_alias));  // Clang needs a typedef
+
+// Returns x where either is NaN. GCC would make the portable form a comparison and a blend.
+FASTCROP_INLINE Register larger(Register floor, Register x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, floor, x);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(floor, x);
+#elif defined(__SSE__)
+  return _mm_max_ps(floor, x);
+#else
+  return floor > x ? floor : x;
+#endif
+}
 
 // K registers that advance together. Their dependency chains are independent, so one hides another's
 // latency; a single wider vector type would do that too, but GCC turns its comparisons into scalar code.
@@ -27,6 +45,12 @@ struct Lanes {
   Register part[K];
 
   Lanes() = default;
+  // GCC's own copy moves 16 bytes at a time, and a register loaded from two such stores stalls.
+  FASTCROP_INLINE Lanes(const Lanes& other) { *this = other; }
+  FASTCROP_INLINE Lanes& operator=(const Lanes& other) {
+    FASTCROP_UNROLL for (int i = 0; i < K; ++i) part[i] = other.part[i];
+    return *this;
+  }
   FASTCROP_INLINE Lanes(float value) {
     FASTCROP_UNROLL for (int i = 0; i < K; ++i) part[i] = value - Register{};
   }
@@ -40,16 +64,12 @@ struct Lanes {
 
   static FASTCROP_INLINE Lanes load(const void* source) {
     Lanes result;
-    FASTCROP_UNROLL for (int i = 0; i < K; ++i) {
-      std::memcpy(&result.part[i], static_cast<const float*>(source) + i * kLanes, sizeof(Register));
-    }
+    FASTCROP_UNROLL for (int i = 0; i < K; ++i) result.part[i] = static_cast<const UnalignedRegister*>(source)[i];
     return result;
   }
 
   FASTCROP_INLINE void store(void* target) const {
-    FASTCROP_UNROLL for (int i = 0; i < K; ++i) {
-      std::memcpy(static_cast<float*>(target) + i * kLanes, &part[i], sizeof(Register));
-    }
+    FASTCROP_UNROLL for (int i = 0; i < K; ++i) static_cast<UnalignedRegister*>(target)[i] = part[i];
   }
 
   // One register whose lanes have the same total.
@@ -73,7 +93,7 @@ struct Lanes {
 
   // A NaN in `a` stays NaN.
   friend FASTCROP_INLINE Lanes at_least(const Lanes& a, const Lanes& floor) {
-    return map([](Register x, Register y) { return y > x ? y : x; }, a, floor);
+    return map([](Register x, Register y) { return larger(y, x); }, a, floor);
   }
 
   friend FASTCROP_INLINE Lanes where_positive(const Lanes& test, const Lanes& yes, const Lanes& no) {

@@ -74,9 +74,9 @@ class Walker {
   void forward() {
     carried.assign(group_states(), 0.0f);
     for (int64_t start = 0; start < length; start += kChunk) {
-      enter_chunk(start);
+      enter_chunk(start, start + kChunk);
       for (int64_t block = first_block; block < end_block; ++block) {
-        enter_block<false>(block);
+        enter_block<false>(block, p.x, p.y);
         Block y[kChunk];
         const Block skip = parameter(block, rank + 1);
         for (int t = 0; t < chunk.steps; ++t) y[t] = skip * x[t];
@@ -91,7 +91,7 @@ class Walker {
     record_checkpoints();
     carried.assign(group_states(), 0.0f);
     for (int64_t index = ceil_div(length, kChunk) - 1; index >= 0; --index) {
-      enter_chunk(index * kChunk);
+      enter_chunk(index * kChunk, (index - 1) * kChunk);
       d_rows.assign(kChunk * pitch, 0.0f);
       d_coefficients.assign(2 * states * kChunk, Register{});
       for (int64_t block = first_block; block < end_block; ++block) {
@@ -112,7 +112,7 @@ class Walker {
   std::vector<Block> checkpoints;  // (chunk, block, state): h entering each chunk
 
   int count;  // the chunk's real steps; the rest, past the sequence's end, have x = dy = 0
-  int64_t pixels[kChunk];
+  int64_t pixels[kChunk], upcoming[kChunk];
   std::vector<float> rows, d_rows;       // (step, pitch): the chunk's projection
   std::vector<Register> d_coefficients;  // (B and C's states, step)
   Chunk chunk;
@@ -133,16 +133,24 @@ class Walker {
     for (int64_t i = 0; i < floats; i += 4) std::memcpy(target + i, source + i, 4 * sizeof(float));
   }
 
-  void enter_chunk(int64_t start) {
-    count = std::min<int64_t>(kChunk, length - start);
-    chunk.steps = round_up(count, kProductRows);
+  // The pixels of the chunk at `start`; steps outside the sequence repeat a pixel inside it.
+  void locate(int64_t start, int64_t* found) const {
     const bool by_column = direction & 1, reversed = direction & 2;
-    int64_t row = start % p.height, column = start / p.height;
-    for (int t = 0; t < count; ++t) {
-      const int64_t pixel = by_column ? row * p.width + column : start + t;
-      pixels[t] = image * length + (reversed ? length - 1 - pixel : pixel);
+    int64_t step = std::clamp<int64_t>(start, 0, length - 1), row = step % p.height, column = step / p.height;
+    for (int t = 0; t < kChunk; ++t) {
+      const int64_t pixel = by_column ? row * p.width + column : step;
+      found[t] = image * length + (reversed ? length - 1 - pixel : pixel);
+      if (step + 1 == length) continue;
+      ++step;
       if (++row == p.height) row = 0, ++column;
     }
+  }
+
+  void enter_chunk(int64_t start, int64_t next_start) {
+    count = std::min<int64_t>(kChunk, length - start);
+    chunk.steps = round_up(count, kProductRows);
+    locate(start, pixels);
+    locate(next_start, upcoming);
     for (int t = 0; t < count; ++t) {
       copy_quads(&rows[t * pitch], p.projection + projection_offset(t), p.projection_width);
     }
@@ -159,7 +167,7 @@ class Walker {
       for (int t = 0; t < count; ++t) values[t] = Block::load(map + pixels[t] * stride);
     } else {
       std::fill_n(values, count, 0.0f);
-      for (int t = 0; t < count; ++t) std::memcpy(&values[t], map + pixels[t] * stride, live * sizeof(float));
+      for (int t = 0; t < count; ++t) std::memcpy(values[t].part, map + pixels[t] * stride, live * sizeof(float));
     }
     std::fill(values + count, values + chunk.steps, 0.0f);
   }
@@ -178,13 +186,14 @@ class Walker {
       if (live == kBlock) {
         values[t].store(map + pixels[t] * stride);
       } else {
-        std::memcpy(map + pixels[t] * stride, &values[t], live * sizeof(float));
+        std::memcpy(map + pixels[t] * stride, values[t].part, live * sizeof(float));
       }
     }
   }
 
-  template <bool kWithSlope>
-  void enter_block(int64_t block) {
+  // Computes the block's steps, and meanwhile fetches its part of `maps` for the next chunk.
+  template <bool kWithSlope, class... Maps>
+  void enter_block(int64_t block, Maps... maps) {
     gather(p.x, block, x);
     const float* weights = p.parameters + parameter_offset(block);
     const float* low_rank = rows.data();
@@ -194,6 +203,9 @@ class Walker {
         [&](int r) { return Block::load(weights + r * kBlock); },
         [&](int t, const Block& delta) { chunk.dt[t] = delta + bias; });
     for (int t = 0, end = chunk.steps; t < end; t += kWideSteps) {
+      FASTCROP_UNROLL for (int i = t; i < t + kWideSteps; ++i) {
+        (__builtin_prefetch(maps + upcoming[i] * p.channels + block * kBlock, 0, 2), ...);
+      }
       const Softplus<Wide> step = softplus(Wide::load(chunk.dt + t));
       step.value.store(chunk.dt + t);
       (step.value * Wide::load(x + t)).store(chunk.dt_x + t);
@@ -206,9 +218,9 @@ class Walker {
     checkpoints.resize(chunks * group_states());
     std::fill_n(checkpoints.begin(), group_states(), 0.0f);
     for (int64_t index = 0; index + 1 < chunks; ++index) {
-      enter_chunk(index * kChunk);
+      enter_chunk(index * kChunk, (index + 1) * kChunk);
       for (int64_t block = first_block; block < end_block; ++block) {
-        enter_block<false>(block);
+        enter_block<false>(block, p.x);
         Block* h = &checkpoints[index * group_states() + (block - first_block) * states];
         Block* next = h + group_states();
         for (int n = 0; n < states; ++n) next[n] = chunk.advance(h[n], A(block, n), coefficients(n), nullptr);
@@ -223,7 +235,7 @@ class Walker {
   }
 
   void differentiate(int64_t block, const Block* h) {
-    enter_block<true>(block);
+    enter_block<true>(block, p.x, p.dy, p.dx);
     ChunkGradients grads;
     gather(p.dy, block, grads.dy);
     std::fill_n(grads.d_dt, chunk.steps, 0.0f);
