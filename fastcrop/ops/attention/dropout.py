@@ -4,6 +4,9 @@ The mask is a function of the seed and a weight's position alone. So it is never
 backend can differentiate any other's forward pass.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -18,19 +21,33 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**62, (), device=device)
 
 
-def threshold_and_gain(dropout_p: float) -> tuple[int, float]:
-    """A weight whose signed 16-bit sample reaches the threshold is kept, and multiplied by the gain."""
-    return min(round(dropout_p * 2**16), 2**16 - 1) - 2**15, 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
+class Dropout(NamedTuple):
+    """A weight whose signed 16-bit sample reaches `threshold` is kept, and multiplied by `gain`."""
+
+    seed: Tensor
+    threshold: int
+    gain: float
+
+    @classmethod
+    def of(cls, seed: Tensor | None, probability: float) -> "Dropout | None":
+        if seed is None:
+            return None
+        threshold = min(round(probability * 2**16), 2**16 - 1) - 2**15
+        return cls(seed, threshold, 1 / (1 - probability) if probability < 1 else 0.0)
+
+    def factors(self, rows: Sequence[slice], keys: int, dtype: torch.dtype) -> Tensor:
+        """0 or the gain for each weight of `rows`, a block of (batch, heads, queries)."""
+        return _samples(self.seed, rows, keys).to(dtype).ge_(self.threshold).mul_(self.gain)
 
 
-def samples(seed: Tensor, batches: range, heads: range, queries: range, keys: int) -> Tensor:
-    """A random int16 for each weight of a (batches, heads, queries, keys) block."""
+def _samples(seed: Tensor, rows: Sequence[slice], keys: int) -> Tensor:
     groups = -(-keys // 32)
+    spans = *rows, slice(0, 4 * groups)
     batch, head, query, counter = (
-        torch.arange(span.start, span.stop, device=seed.device).view(-1, *[1] * trailing)
-        for span, trailing in ((batches, 3), (heads, 2), (queries, 1), (range(4 * groups), 0))
+        torch.arange(span.start, span.stop, device=seed.device).view(-1, *[1] * (3 - dim))
+        for dim, span in enumerate(spans)
     )
-    shape = len(batches), len(heads), len(queries), groups
+    shape = len(batch), len(head), len(query), groups
     words = seed.new_empty(*shape, 4, 4, dtype=torch.int32)
     # Key 32 g + 8 w + 2 t + h takes half h of word w of counter 4 g + t, as tensor cores lay keys out.
     for slot, word in zip(words.unbind(-2), _philox(seed, counter, query, head, batch), strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.ops.attention.dropout import draw_seed
+from fastcrop.ops.attention.dropout import Dropout, draw_seed
 from fastcrop.ops.autocast import follow_autocast
 from fastcrop.ops.backends import Backends, check_backend
 from fastcrop.ops.checks import check_tensor
@@ -20,7 +20,7 @@ from fastcrop.reference.attention import as_4d
 backends = Backends(
     "biased_attention",
     triton="fastcrop.triton_kernels.attention.launch",
-    cpu="fastcrop.ops.attention.reference",
+    cpu="fastcrop.ops.attention.cpu",
     reference="fastcrop.ops.attention.reference",
 )
 
@@ -136,9 +136,8 @@ def _forward(
     out, lse = _empty_outputs(q, k, v)
     if q.numel() == 0 or v.numel() == 0:
         return out.zero_(), lse.zero_()
-    backends.run(
-        "forward", backend, q, k, v, bias, seed, out, lse, is_log, _scale_or_default(q, scale), dropout_p
-    )
+    dropout, scale = Dropout.of(seed, dropout_p), _scale_or_default(q, scale)
+    backends.run("forward", backend, q, k, v, bias, dropout, out, lse, is_log, scale)
     return out, lse
 
 
@@ -161,10 +160,9 @@ def _backward(
     if q.numel() == 0 or v.numel() == 0:
         return [grad.zero_() for grad in _empty_gradients(q, k, v, bias, seed, out, lse, d_out, needs_d_bias)]
     grads = [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)]
-    tensors = q, k, v, bias, seed, out, lse.contiguous(), d_out, *grads
-    d_bias = backends.run(
-        "backward", backend, *tensors, needs_d_bias, is_log, _scale_or_default(q, scale), dropout_p
-    )
+    dropout, scale = Dropout.of(seed, dropout_p), _scale_or_default(q, scale)
+    as_in_forward = q, k, v, bias, dropout, out, lse.contiguous(), is_log, scale
+    d_bias = backends.run("backward", backend, *as_in_forward, d_out, *grads, needs_d_bias)
     if bias is not None and needs_d_bias:
         grads.append(d_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous())
     return grads

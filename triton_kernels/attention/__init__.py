@@ -1,0 +1,1 @@
+"""Fused attention with a prior on its keys."""

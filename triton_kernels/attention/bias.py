@@ -1,0 +1,39 @@
+"""Reading the prior, and writing its gradient.
+
+`rows` and `columns` index queries and keys, and broadcast against each other in either order. For a
+prior that is the same for every query, `rows` is None.
+"""
+
+import triton
+import triton.language as tl
+
+from fastcrop.triton_kernels.attention.strided import pointers
+
+
+@triton.jit
+def _locate(tensor, head, rows, columns, queries, keys):
+    if rows is None:
+        return pointers(tensor, head, tl.zeros((), tl.int32), columns), columns < keys
+    else:
+        return pointers(tensor, head, rows, columns), (rows < queries) & (columns < keys)
+
+
+@triton.jit
+def load_log_prior(bias, head, rows, columns, queries, keys, IS_LOG: tl.constexpr):
+    """What to add to the scaled products, in fp32: -inf past the last key."""
+    if bias is None:
+        return tl.where(columns < keys, 0.0, -float("inf"))
+    else:
+        addresses, inside = _locate(bias, head, rows, columns, queries, keys)
+        values = tl.load(addresses, mask=inside, other=1.0).to(tl.float32)
+        return tl.where(inside, values if IS_LOG else tl.log(values), -float("inf"))
+
+
+@triton.jit
+def store_bias_gradient(d_bias, bias, head, rows, columns, queries, keys, d_logits, IS_LOG: tl.constexpr):
+    if not IS_LOG:
+        addresses, inside = _locate(bias, head, rows, columns, queries, keys)
+        prior = tl.load(addresses, mask=inside, other=1.0).to(tl.float32)
+        d_logits /= tl.where(prior == 0, 1.0, prior)  # an excluded key's d_logits is already 0
+    addresses, inside = _locate(d_bias, head, rows, columns, queries, keys)
+    tl.store(addresses, d_logits, mask=inside)

@@ -1,0 +1,185 @@
+"""Attention's two kernels, which never write the weights to memory.
+
+A program owns OWN rows of one head, queries or keys, and walks over the other kind STEP at a time.
+Nothing is shared between programs, so there are no atomics and results repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from fastcrop.triton_kernels.attention.bias import load_log_prior, store_bias_gradient
+from fastcrop.triton_kernels.attention.dropout import kept
+from fastcrop.triton_kernels.attention.strided import load_rows, padded, store_rows
+from fastcrop.triton_kernels.common import LOG2_E, dot
+
+_RUN_TIME = ["heads", "queries", "keys", "threshold"]
+
+
+@triton.jit
+def _exp(x):
+    # Logits stay in base e: scaling them first would turn a huge finite log-prior into -inf.
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def _place(blocks, heads, queries):
+    """This program's block, its (batch, head) pair, and where that head's rows start in `lse`."""
+    index = tl.program_id(0) // blocks
+    head = (index // heads).to(tl.int64), (index % heads).to(tl.int64)
+    return tl.program_id(0) % blocks, head, index.to(tl.int64) * queries
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
+def attention_forward(
+    Q, K, V, Bias, seed_ptr, Out, lse_ptr,
+    heads, queries, keys, scale, threshold, gain,
+    SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    block, head, first_row = _place(tl.cdiv(queries, OWN), heads, queries)
+    rows = block * OWN + tl.arange(0, OWN)
+    q = load_rows(Q, head, rows, queries, SIZE)
+    seed = None if seed_ptr is None else tl.load(seed_ptr)
+
+    peak = tl.full((OWN,), -float("inf"), tl.float32)
+    total = tl.zeros((OWN,), tl.float32)
+    out = tl.zeros((OWN, padded(V_SIZE)), tl.float32)
+    for start in range(0, keys, STEP):
+        columns = start + tl.arange(0, STEP)
+        k = load_rows(K, head, columns, keys, SIZE)
+        v = load_rows(V, head, columns, keys, V_SIZE)
+        log_prior = load_log_prior(
+            Bias, head, rows[:, None] if PER_QUERY else None, columns[None, :], queries, keys, IS_LOG
+        )
+        logits = dot(q, tl.trans(k)) * scale + log_prior
+
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # a row may have had no key yet
+        decay = _exp(peak - shift)
+        weights = _exp(logits - shift[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        if seed is not None:
+            weights = tl.where(kept(seed, threshold, head, rows, start, STEP), weights, 0.0)
+        out = dot(weights.to(v.dtype), v, out * decay[:, None])
+
+    no_key = total == 0
+    total = tl.where(no_key, 1.0, total)
+    store_rows(Out, head, rows, queries, V_SIZE, out * (gain / total)[:, None])
+    tl.store(lse_ptr + first_row + rows, tl.where(no_key, 0.0, peak + tl.log(total)), mask=rows < queries)
+
+
+@triton.jit
+def _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE: tl.constexpr, V_SIZE: tl.constexpr):
+    """What backward needs of some queries. `mean` is the weighted mean of the weights' gradients."""
+    q = load_rows(Q, head, rows, queries, SIZE)
+    d_out = load_rows(DOut, head, rows, queries, V_SIZE)
+    mean = tl.sum(load_rows(Out, head, rows, queries, V_SIZE).to(tl.float32) * d_out.to(tl.float32), 1)
+    lse = tl.load(lse_ptr + rows, mask=rows < queries, other=float("inf"))  # padding gets no weight
+    return q, d_out, lse, mean
+
+
+@triton.jit
+def _through_softmax(logits, lse, d_weights, mean, keep, gain):
+    """The weights that dropout left, without its gain, and the logits' gradient."""
+    weights = _exp(logits - lse)
+    if keep is None:
+        return weights, weights * (d_weights - mean)
+    else:
+        survivors = tl.where(keep, weights, 0.0)
+        return survivors, survivors * (d_weights * gain) - weights * mean
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
+def attention_backward(
+    Q, K, V, Bias, seed_ptr, Out, lse_ptr, DOut, DQ, DK, DV, DBias,
+    heads, queries, keys, scale, threshold, gain,
+    SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """A head's first programs own queries and make dq; the rest own keys and make dk and dv."""
+    query_blocks = tl.cdiv(queries, OWN)
+    block, head, first_row = _place(query_blocks + tl.cdiv(keys, OWN), heads, queries)
+    lse_ptr += first_row
+    seed = None if seed_ptr is None else tl.load(seed_ptr)
+
+    if block < query_blocks:
+        _query_gradients(
+            Q, K, V, Bias, seed, Out, lse_ptr, DOut, DQ, DBias,
+            head, block * OWN, queries, keys, scale, threshold, gain,
+            SIZE, V_SIZE, IS_LOG, PER_QUERY, OWN, STEP,
+        )  # fmt: skip
+    else:
+        _key_gradients(
+            Q, K, V, Bias, seed, Out, lse_ptr, DOut, DK, DV, DBias,
+            head, (block - query_blocks) * OWN, queries, keys, scale, threshold, gain,
+            SIZE, V_SIZE, IS_LOG, PER_QUERY, OWN, STEP,
+        )  # fmt: skip
+
+
+@triton.jit
+def _query_gradients(
+    Q, K, V, Bias, seed, Out, lse_ptr, DOut, DQ, DBias,
+    head, first, queries, keys, scale, threshold, gain,
+    SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    rows = first + tl.arange(0, OWN)
+    q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
+
+    dq = tl.zeros((OWN, padded(SIZE)), tl.float32)
+    for start in range(0, keys, STEP):
+        columns = start + tl.arange(0, STEP)
+        k = load_rows(K, head, columns, keys, SIZE)
+        v = load_rows(V, head, columns, keys, V_SIZE)
+        log_prior = load_log_prior(
+            Bias, head, rows[:, None] if PER_QUERY else None, columns[None, :], queries, keys, IS_LOG
+        )
+        logits = dot(q, tl.trans(k)) * scale + log_prior
+        keep = None if seed is None else kept(seed, threshold, head, rows, start, STEP)
+        _, d_logits = _through_softmax(
+            logits, lse[:, None], dot(d_out, tl.trans(v)), mean[:, None], keep, gain
+        )
+        dq = dot(d_logits.to(k.dtype), k, dq)
+        if DBias is not None and PER_QUERY:
+            store_bias_gradient(
+                DBias, Bias, head, rows[:, None], columns[None, :], queries, keys, d_logits, IS_LOG
+            )
+    store_rows(DQ, head, rows, queries, SIZE, dq * scale)
+
+
+@triton.jit
+def _key_gradients(
+    Q, K, V, Bias, seed, Out, lse_ptr, DOut, DK, DV, DBias,
+    head, first, queries, keys, scale, threshold, gain,
+    SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Tiles here are (keys, queries), so that the weights enter their products from registers."""
+    columns = first + tl.arange(0, OWN)
+    k = load_rows(K, head, columns, keys, SIZE)
+    v = load_rows(V, head, columns, keys, V_SIZE)
+    if not PER_QUERY:
+        log_prior = load_log_prior(Bias, head, None, columns[:, None], queries, keys, IS_LOG)
+
+    dk = tl.zeros((OWN, padded(SIZE)), tl.float32)
+    dv = tl.zeros((OWN, padded(V_SIZE)), tl.float32)
+    d_log_prior = tl.zeros((OWN,), tl.float32)
+    for start in range(0, queries, STEP):
+        rows = start + tl.arange(0, STEP)
+        q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
+        if PER_QUERY:
+            log_prior = load_log_prior(Bias, head, rows[None, :], columns[:, None], queries, keys, IS_LOG)
+        logits = dot(k, tl.trans(q)) * scale + log_prior
+        keep = None if seed is None else tl.trans(kept(seed, threshold, head, rows, first, OWN))
+        weights, d_logits = _through_softmax(
+            logits, lse[None, :], dot(v, tl.trans(d_out)), mean[None, :], keep, gain
+        )
+        dv = dot(weights.to(v.dtype), d_out, dv)
+        dk = dot(d_logits.to(k.dtype), q, dk)
+        if DBias is not None and not PER_QUERY:
+            d_log_prior += tl.sum(d_logits, 1)
+
+    store_rows(DK, head, columns, keys, SIZE, dk * scale)
+    store_rows(DV, head, columns, keys, V_SIZE, dv * gain)
+    if DBias is not None and not PER_QUERY:
+        store_bias_gradient(DBias, Bias, head, None, columns, queries, keys, d_log_prior, IS_LOG)
