@@ -47,7 +47,7 @@ def _disassemble(kernel: Any, flag: str) -> str:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [str(_NVIDIA_TOOLS / "cuobjdump"), flag, file.name]
-        return subprocess.check_output(command, text=True, env={"PATH": str(_NVIDIA_TOOLS)})
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env={"PATH": str(_NVIDIA_TOOLS)})
 
 
 def resources(kernel: Any) -> dict[str, int]:

@@ -1,11 +1,22 @@
 """Device helpers shared by the kernels."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+if INTERPRETED:
+
+    def steps(count: Any, num_stages: Any) -> Iterator[Any]:
+        """`tl.range`, whose run-time bound Triton 3.6's interpreter cannot read under NumPy 2.4."""
+        return (tl.full((), i, tl.int32) for i in range(count.handle.data.item()))
+else:
+    steps = tl.range
 
 
 @triton.jit

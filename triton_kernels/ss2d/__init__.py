@@ -1,0 +1,1 @@
+"""The four-direction scan in Triton; launch.py describes the passes."""
