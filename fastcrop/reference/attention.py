@@ -18,15 +18,19 @@ def biased_attention(
 
     `dropout` multiplies the weights: 0 where one is dropped, and 1 / (1 - p) elsewhere.
     """
-    scores = logits(q, k, log_prior if prior is None else logarithm(prior), scale)
-    no_key = scores.isneginf().all(dim=-1, keepdim=True)
-    weights = scores.masked_fill(no_key, 0).softmax(dim=-1).masked_fill(no_key, 0)
+    weights = softmax(logits(q, k, log_prior if prior is None else logarithm(prior), scale))
     return (weights if dropout is None else weights * dropout) @ v
 
 
 def logits(q: Tensor, k: Tensor, log_prior: Tensor | None, scale: float | None) -> Tensor:
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     return scores if log_prior is None else scores + as_4d(log_prior)
+
+
+def softmax(scores: Tensor) -> Tensor:
+    """Softmax over the keys, which gives zeros rather than NaN in a row with no key."""
+    no_key = scores.isneginf().all(dim=-1, keepdim=True)
+    return scores.masked_fill(no_key, 0).softmax(dim=-1).masked_fill(no_key, 0)
 
 
 def logarithm(prior: Tensor) -> Tensor:

@@ -6,8 +6,21 @@ prior that is the same for every query, `rows` is None.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from fastcrop.triton_kernels.attention.strided import pointers
+from fastcrop.triton_kernels.common import INTERPRETED, LOG2_E
+
+
+@triton.jit
+def _log(x):
+    if INTERPRETED:  # NumPy warns of log(0)
+        return tl.where(x == 0, -float("inf"), tl.log(tl.where(x == 0, 1.0, x)))
+    elif is_hip():
+        return tl.log(x)
+    else:  # tl.log doubles the forward loop's length; this errs by 2^-22 and keeps subnormals
+        log2 = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        return log2 * (1 / LOG2_E)
 
 
 @triton.jit
@@ -25,8 +38,8 @@ def load_log_prior(bias, head, rows, columns, queries, keys, IS_LOG: tl.constexp
         return tl.where(columns < keys, 0.0, -float("inf"))
     else:
         addresses, inside = _locate(bias, head, rows, columns, queries, keys)
-        values = tl.load(addresses, mask=inside, other=1.0).to(tl.float32)
-        return tl.where(inside, values if IS_LOG else tl.log(values), -float("inf"))
+        values = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
+        return tl.where(inside, values, -float("inf")) if IS_LOG else _log(values)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from fastcrop.triton_kernels.attention.bias import load_log_prior, store_bias_gradient
 from fastcrop.triton_kernels.attention.dropout import kept
 from fastcrop.triton_kernels.attention.strided import load_rows, padded, store_rows
-from fastcrop.triton_kernels.common import LOG2_E, dot
+from fastcrop.triton_kernels.common import LOG2_E, dot, steps
 
 _RUN_TIME = ["heads", "queries", "keys", "threshold"]
 
@@ -44,8 +44,8 @@ def attention_forward(
     peak = tl.full((OWN,), -float("inf"), tl.float32)
     total = tl.zeros((OWN,), tl.float32)
     out = tl.zeros((OWN, padded(V_SIZE)), tl.float32)
-    for start in range(0, keys, STEP):
-        columns = start + tl.arange(0, STEP)
+    for step in steps(tl.cdiv(keys, STEP), num_stages=None):
+        columns = step * STEP + tl.arange(0, STEP)
         k = load_rows(K, head, columns, keys, SIZE)
         v = load_rows(V, head, columns, keys, V_SIZE)
         log_prior = load_log_prior(
@@ -59,7 +59,7 @@ def attention_forward(
         weights = _exp(logits - shift[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         if seed is not None:
-            weights = tl.where(kept(seed, threshold, head, rows, start, STEP), weights, 0.0)
+            weights = tl.where(kept(seed, threshold, head, rows, step * STEP, STEP), weights, 0.0)
         out = dot(weights.to(v.dtype), v, out * decay[:, None])
 
     no_key = total == 0
@@ -127,15 +127,15 @@ def _query_gradients(
     q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
 
     dq = tl.zeros((OWN, padded(SIZE)), tl.float32)
-    for start in range(0, keys, STEP):
-        columns = start + tl.arange(0, STEP)
+    for step in steps(tl.cdiv(keys, STEP), num_stages=None):
+        columns = step * STEP + tl.arange(0, STEP)
         k = load_rows(K, head, columns, keys, SIZE)
         v = load_rows(V, head, columns, keys, V_SIZE)
         log_prior = load_log_prior(
             Bias, head, rows[:, None] if PER_QUERY else None, columns[None, :], queries, keys, IS_LOG
         )
         logits = dot(q, tl.trans(k)) * scale + log_prior
-        keep = None if seed is None else kept(seed, threshold, head, rows, start, STEP)
+        keep = None if seed is None else kept(seed, threshold, head, rows, step * STEP, STEP)
         _, d_logits = _through_softmax(
             logits, lse[:, None], dot(d_out, tl.trans(v)), mean[:, None], keep, gain
         )
@@ -164,8 +164,8 @@ def _key_gradients(
     dk = tl.zeros((OWN, padded(SIZE)), tl.float32)
     dv = tl.zeros((OWN, padded(V_SIZE)), tl.float32)
     d_log_prior = tl.zeros((OWN,), tl.float32)
-    for start in range(0, queries, STEP):
-        rows = start + tl.arange(0, STEP)
+    for step in steps(tl.cdiv(queries, STEP), num_stages=None):
+        rows = step * STEP + tl.arange(0, STEP)
         q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
         if PER_QUERY:
             log_prior = load_log_prior(Bias, head, rows[None, :], columns[:, None], queries, keys, IS_LOG)

@@ -2,17 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from fastcrop.triton_kernels.attention.kernels import attention_backward, attention_forward
 from fastcrop.triton_kernels.attention.strided import strided
-from fastcrop.triton_kernels.common import INTERPRETED
 
 MAX_HEAD_SIZE = 256
-
-# Triton 3.6's interpreter cannot loop up to a run-time integer under NumPy 2.4.
-_loop_bound = tl.constexpr if INTERPRETED else int
 
 
 class Tiling(NamedTuple):
@@ -23,21 +18,22 @@ class Tiling(NamedTuple):
 
 
 # By (bytes an element, largest head size), and never by length, which must not compile again.
+# Chosen from the compiler's register and instruction counts for sm_90, not from timings.
 _FORWARD = {
     (2, 64): Tiling(64, 64, 4, 3),
     (2, 128): Tiling(64, 32, 4, 2),
-    (2, 256): Tiling(64, 32, 4, 1),
+    (2, 256): Tiling(32, 32, 4, 2),
     (4, 64): Tiling(64, 32, 4, 2),
-    (4, 128): Tiling(32, 32, 4, 1),
-    (4, 256): Tiling(32, 32, 8, 1),
+    (4, 128): Tiling(32, 32, 8, 1),
+    (4, 256): Tiling(16, 16, 8, 1),
 }
 _BACKWARD = {
     (2, 64): Tiling(64, 32, 4, 2),
-    (2, 128): Tiling(64, 32, 4, 2),
-    (2, 256): Tiling(32, 32, 8, 1),
-    (4, 64): Tiling(32, 32, 4, 1),
-    (4, 128): Tiling(32, 32, 8, 1),
-    (4, 256): Tiling(32, 32, 8, 1),
+    (2, 128): Tiling(32, 32, 4, 2),
+    (2, 256): Tiling(32, 16, 8, 2),
+    (4, 64): Tiling(32, 32, 8, 1),
+    (4, 128): Tiling(16, 16, 4, 1),
+    (4, 256): Tiling(16, 16, 8, 1),
 }
 
 
@@ -76,8 +72,8 @@ def _shared_arguments(
         Out=strided(out),
         lse_ptr=lse,
         heads=heads,
-        queries=_loop_bound(queries),
-        keys=_loop_bound(keys),
+        queries=queries,
+        keys=keys,
         scale=scale,
         threshold=threshold,
         gain=gain,

@@ -1,8 +1,8 @@
 """Handing a (batch, heads, rows, columns) tensor of any strides to a kernel.
 
 Triton compiles again when an integer argument becomes, or stops being, 1 or a multiple of 16, and
-strides change with the lengths. So each stride travels as a multiple of 16, and what vector loads
-need to know travels as a constant: a unit that divides the outer strides.
+strides change with the lengths. So strides travel as odd numbers, and what vector loads need to know
+as constants: a unit that divides the outer strides, and a 1 for a column stride of 1.
 """
 
 import math
@@ -26,15 +26,20 @@ def strided(tensor: Tensor | None, *, rows_are_vectors: bool = True) -> tuple[An
 def _encode(shape: tuple[int, ...], strides: tuple[int, ...], rows_are_vectors: bool) -> tuple[Any, ...]:
     *outer, column = (stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     unit = math.gcd(16, shape[-1], *outer) if rows_are_vectors else 1
-    return *(stride // unit * 16 for stride in outer), 1 if column == 1 else column * 16, tl.constexpr(unit)
+    return *(stride // unit * 2 + 3 for stride in outer), column * 2 - 1, tl.constexpr(unit)
 
 
 @triton.jit
 def pointers(tensor, head, rows, columns):
     """Addresses within one head, a (batch, head) pair of int64. `rows` and `columns` broadcast."""
-    start = tensor[0] + (head[0] * (tensor[1] // 16) + head[1] * (tensor[2] // 16)) * tensor[5]
-    row_offsets = rows.to(tl.int64) * (tensor[3] // 16) * tensor[5]
-    return start + row_offsets + columns.to(tl.int64) * ((tensor[4] + 15) // 16)
+    start = tensor[0] + (head[0] * _outer(tensor[1]) + head[1] * _outer(tensor[2])) * tensor[5]
+    row_offsets = rows.to(tl.int64) * _outer(tensor[3]) * tensor[5]
+    return start + row_offsets + columns.to(tl.int64) * ((tensor[4] + 1) // 2)
+
+
+@triton.jit
+def _outer(encoded):
+    return (encoded >> 1) - 1
 
 
 @triton.constexpr_function

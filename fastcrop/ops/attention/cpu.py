@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
 from fastcrop.ops.attention.dropout import Dropout
 
-_BLOCK_WEIGHTS = 2**19  # 2 MB in fp32
 _MIN_QUERIES = 128  # thinner blocks spend their time reading k and v again
 
 # The public function does not return the log-sum-exp, which backward needs.
@@ -34,7 +34,7 @@ def forward(
     is_log: bool,
     scale: float,
 ) -> None:
-    log_prior = _log_prior(bias, is_log)
+    log_prior = to_log_prior(bias, is_log, lse.dtype)
     if _suits_flash(q, k, v, dropout):
         results = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
         out.copy_(results[0])
@@ -68,7 +68,7 @@ def backward(
     dv: Tensor,
     needs_d_bias: bool,
 ) -> Tensor | None:
-    log_prior = _log_prior(bias, is_log)
+    log_prior = to_log_prior(bias, is_log, lse.dtype)
     # Without matrix units, backward is several times slower in 16 bits than in fp32.
     q, k, v, out, d_out = (tensor.float() for tensor in (q, k, v, out, d_out))
     if _suits_flash(q, k, v, dropout) and not needs_d_bias:
@@ -99,26 +99,23 @@ def backward(
             dk[heads], dv[heads] = key_sums
         if (part := _part(d_bias, rows)) is not None:
             part += d_logits.sum_to_size(part.shape)
-    if d_bias is not None and bias is not None and not is_log:
-        d_bias /= bias.masked_fill(bias == 0, 1)
-    return d_bias
+    return None if d_bias is None or bias is None else to_bias_gradient(d_bias, bias, is_log)
 
 
 def _suits_flash(q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None) -> bool:
     return not dropout and q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
 
 
-def _log_prior(bias: Tensor | None, is_log: bool) -> Tensor | None:
-    if bias is None:
-        return None
-    return bias.float() if is_log else bias.float().log()
+def _block_weights() -> int:
+    """One thread is fastest on 1 MB of fp32, by over 10% against half or twice that."""
+    return 2**17 * max(2, torch.get_num_threads())
 
 
 def _blocks(q: Tensor, k: Tensor) -> Iterator[Rows]:
     """Slices of (batch, heads, queries), with a head's queries in consecutive blocks."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    block_queries = min(queries, max(_MIN_QUERIES, _BLOCK_WEIGHTS // keys))
-    block_heads = max(1, _BLOCK_WEIGHTS // (block_queries * keys))
+    block_queries = min(queries, max(_MIN_QUERIES, _block_weights() // keys))
+    block_heads = max(1, _block_weights() // (block_queries * keys))
     steps = max(1, block_heads // heads), block_heads, block_queries
     return itertools.product(
         *(

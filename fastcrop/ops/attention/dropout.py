@@ -60,6 +60,10 @@ def _philox(seed: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> tup
     k0, k1 = seed, seed >> 32
     for _ in range(_ROUNDS):
         p0, p2 = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
-        c0, c1, c2, c3 = ((p2 >> 32) ^ k0 ^ c1) & _LOW, p2, ((p0 >> 32) ^ k1 ^ c3) & _LOW, p0
+        c0, c1, c2, c3 = _mix(p2, c1, k0), p2, _mix(p0, c3, k1), p0
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     return c0, c1, c2, c3
+
+
+def _mix(product: Tensor, counter: Tensor, key: Tensor) -> Tensor:
+    return ((product >> 32) ^ counter).bitwise_xor_(key).bitwise_and_(_LOW)

@@ -1,19 +1,19 @@
-"""The reference attention as a backend."""
+"""The reference attention as a backend.
 
-import torch
+Backward is written out, because autograd is off inside an operator and `torch.func` fails there
+under a dispatch mode, such as the FLOP counter's.
+"""
+
 from torch import Tensor
 
+from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
 from fastcrop.ops.attention.dropout import Dropout
-from fastcrop.reference.attention import biased_attention, logarithm, logits
+from fastcrop.reference.attention import logits, softmax
 
 
-def _factors(dropout: Dropout | None, lse: Tensor, k: Tensor) -> Tensor | None:
-    return dropout.factors([slice(0, size) for size in lse.shape], k.shape[2], lse.dtype) if dropout else None
-
-
-def _inputs(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> list[Tensor]:
-    """The inputs widened to `dtype`, with a log-prior of 0 in place of none."""
-    return [tensor.to(dtype) for tensor in (q, k, v, q.new_zeros(1, 1) if bias is None else bias)]
+def _factors(dropout: Dropout | None, scores: Tensor) -> Tensor | float:
+    *rows, keys = scores.shape
+    return dropout.factors([slice(0, size) for size in rows], keys, scores.dtype) if dropout else 1.0
 
 
 def forward(
@@ -27,10 +27,10 @@ def forward(
     is_log: bool,
     scale: float,
 ) -> None:
-    q, k, v, bias = _inputs(q, k, v, bias, lse.dtype)
-    log_prior = bias if is_log else logarithm(bias)
-    out.copy_(biased_attention(q, k, v, log_prior=log_prior, scale=scale, dropout=_factors(dropout, lse, k)))
-    lse.copy_(logits(q, k, log_prior, scale).logsumexp(dim=-1))
+    q, k, v = (tensor.to(lse.dtype) for tensor in (q, k, v))
+    scores = logits(q, k, to_log_prior(bias, is_log, lse.dtype), scale)
+    out.copy_((softmax(scores) * _factors(dropout, scores)) @ v)
+    lse.copy_(scores.logsumexp(dim=-1))
     lse.masked_fill_(lse.isneginf(), 0)
 
 
@@ -50,14 +50,12 @@ def backward(
     dv: Tensor,
     needs_d_bias: bool,
 ) -> Tensor | None:
-    factors = _factors(dropout, lse, k)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        log_prior = bias if is_log else logarithm(bias)
-        return biased_attention(q, k, v, log_prior=log_prior, scale=scale, dropout=factors)
-
-    pull_back = torch.func.vjp(attend, *_inputs(q, k, v, bias, lse.dtype))[1]
-    *grads, d_bias = pull_back(d_out.to(lse.dtype))
-    for target, grad in zip((dq, dk, dv), grads, strict=True):
-        target.copy_(grad)
-    return d_bias if needs_d_bias else None
+    q, k, v, d_out = (tensor.to(lse.dtype) for tensor in (q, k, v, d_out))
+    weights = softmax(logits(q, k, to_log_prior(bias, is_log, lse.dtype), scale))
+    factors = _factors(dropout, weights)
+    d_weights = d_out @ v.mT * factors
+    d_logits = weights * (d_weights - (weights * d_weights).sum(dim=-1, keepdim=True))
+    dq.copy_(d_logits @ k * scale)
+    dk.copy_(d_logits.mT @ q * scale)
+    dv.copy_((weights * factors).mT @ d_out)
+    return to_bias_gradient(d_logits, bias, is_log) if bias is not None and needs_d_bias else None
