@@ -1,0 +1,6 @@
+"""Layers built on the fused operators."""
+
+from fastcrop.nn.attention import BiasedCrossAttention
+from fastcrop.nn.ss2d import SS2D
+
+__all__ = ["SS2D", "BiasedCrossAttention"]
