@@ -1,0 +1,118 @@
+"""The network: a VMamba encoder, an attention prior, the decoder and two heads."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastcrop.ops.autocast import without_autocast
+from fastcrop.ops.checks import check_tensor
+from fastcrop.training.aescrop.boxes import to_corners
+from fastcrop.training.aescrop.decoder import Decoder, mlp
+from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
+from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+
+PRIORS = ("mcab", "saliency", "none")
+_ENCODER, _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=0), VMambaConfig(num_classes=9)
+
+
+@dataclass(frozen=True)
+class AesCropConfig:
+    """The defaults are the paper's. `backbone` and `classifier` also take a variant's name or a dict."""
+
+    image_size: int = 512  # what photographs are resized to; the network itself takes any size
+    backbone: VMambaConfig = _ENCODER
+    prior: str = "mcab"
+    classifier: VMambaConfig = _COMPOSITION_CLASSIFIER  # only built for MCAB
+    width: int = 256
+    heads: int = 8
+    layers: int = 6
+    feedforward: int = 2048
+    queries: int = 90
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        classifier = vmamba_config(self.classifier)
+        if isinstance(self.classifier, str):
+            classifier = replace(classifier, num_classes=_COMPOSITION_CLASSIFIER.num_classes)
+        object.__setattr__(self, "classifier", classifier)
+        object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
+        if self.prior not in PRIORS:
+            raise ValueError(f"prior must be one of {', '.join(PRIORS)}, got {self.prior!r}")
+        if classifier.num_classes == 0:
+            raise ValueError("classifier must have a head, got num_classes=0")
+        for name in ("image_size", "width", "heads", "layers", "feedforward", "queries"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if self.width % math.lcm(4, self.heads):
+            raise ValueError(f"width must be a multiple of 4 and of heads ({self.heads}), got {self.width}")
+
+
+class Predictions(NamedTuple):
+    """Every decoder layer's crops, in float32. The last layer's are the model's answer."""
+
+    boxes: Tensor  # (layers, batch, queries, 4): centre x, centre y, width, height, as fractions
+    logits: Tensor  # (layers, batch, queries)
+
+    def ranked(self) -> tuple[Tensor, Tensor]:
+        """The answer, best first: corners clipped to the image, (batch, queries, 4), and scores in [0, 1]."""
+        logits, order = self.logits[-1].sort(dim=1, descending=True, stable=True)
+        corners = to_corners(self.boxes[-1]).clamp(0, 1)
+        return corners.take_along_dim(order[..., None], dim=1), logits.sigmoid()
+
+
+class AesCrop(nn.Module):
+    architecture = "aescrop"
+
+    def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = VMamba(config.backbone, backend=backend)
+        self.to_memory = nn.Linear(config.backbone.widths[-1], config.width)
+        self.decoder = Decoder(
+            width=config.width,
+            heads=config.heads,
+            layers=config.layers,
+            feedforward=config.feedforward,
+            queries=config.queries,
+            dropout=config.dropout,
+            backend=backend,
+        )
+        self.box_head = mlp(config.width, config.width, config.width, 4)
+        self.score_head = nn.Linear(config.width, 1)
+        for parameter in self.box_head[-1].parameters():
+            nn.init.zeros_(parameter)
+        nn.init.constant_(self.score_head.bias, -math.log(99))  # every score starts near 0.01
+        self.classifier = None
+        if config.prior == "mcab":
+            self.classifier = VMamba(config.classifier, backend=backend).requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.classifier is not None:
+            self.classifier.eval()
+        return self
+
+    def forward(self, images: Tensor, saliency: Tensor | None = None) -> Predictions:
+        """`images` is (batch, 3, H, W), normalised; the saliency prior also needs (batch, 1, h, w) maps."""
+        memory = self.to_memory(self.backbone.forward_features(images))
+        prior = self.attention_prior(images, saliency, (memory.shape[1], memory.shape[2]))
+        states, reference = self.decoder(memory, prior)
+        with without_autocast(images.device):  # an IoU of 0.9 needs finer boxes than bfloat16 holds
+            states = states.to(reference.dtype)
+            boxes = self.box_head(states) + F.pad(reference, (0, 2))
+            return Predictions(torch.sigmoid(boxes.float()), self.score_head(states).squeeze(-1).float())
+
+    def attention_prior(self, images: Tensor, saliency: Tensor | None, grid: Grid) -> Tensor | None:
+        """The weight that cross-attention gives each cell of `grid`: (batch, rows, columns)."""
+        if self.config.prior == "saliency":
+            if saliency is None:
+                raise ValueError("saliency is needed: this model's prior is each photograph's saliency map")
+            check_tensor("saliency", saliency, (images.shape[0], 1, "h", "w"), device=images.device)
+            return saliency_prior(saliency, grid)
+        if saliency is not None:
+            raise ValueError(f"saliency was given, but this model's prior is {self.config.prior!r}")
+        return None if self.classifier is None else composition_prior(self.classifier, images, grid)

@@ -1,0 +1,11 @@
+"""Libraries that only training needs, imported when they are first used."""
+
+import importlib
+from types import ModuleType
+
+
+def import_extra(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs the train extra: pip install 'fastcrop[train]' ({error})") from error
