@@ -215,6 +215,13 @@ def test_an_invalid_prior_gives_nan(backend, device, value, v_size, others):
     assert out[1].isfinite().all()
 
 
+@every_dtype
+def test_an_infinite_prior_gives_nan_wherever_it_is_in_a_cpu_vector(dtype):
+    inputs = make_inputs("cpu", batch=35, heads=1, keys=35, dtype=dtype)
+    inputs["prior"].fill_diagonal_(torch.inf)
+    assert biased_attention(**inputs, backend="cpu").isnan().all()
+
+
 def test_gradients_repeat_bit_for_bit(backend, device):
     inputs, d_out = make_inputs(device, 1, 2, 33, 33), torch.randn(1, 2, 33, 8)
 

@@ -37,8 +37,9 @@ def forward(
     log_prior = to_log_prior(bias, is_log, lse.dtype)
     if _suits_flash(q, k, v, dropout):
         results = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
-        out.copy_(results[0])
         lse.copy_(results[1])
+        # In 16 bits the kernel can answer an infinite logit with finite numbers; lse * 0 is NaN there.
+        torch.add(results[0], (lse * 0).to(out.dtype)[..., None], out=out)
         return
     for rows in _blocks(q, k):
         logits = _logits(q[rows].float(), k[rows[:2]].float(), _part(log_prior, rows), scale)
