@@ -3,11 +3,10 @@
 import re
 import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import triton
@@ -21,8 +20,13 @@ TARGETS = {
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: dict[str, Any]
+
+
 @contextmanager
-def compiling_for(target: str) -> Iterator[list[Any]]:
+def compiling_for(target: str) -> Iterator[list[Launch]]:
     """Inside, a launch compiles its kernel into the yielded list and runs nothing.
 
     The real launchers do the launching, on meta tensors, so the kernels are specialised as they
@@ -32,14 +36,15 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = list(TARGETS).index(target)  # Triton caches by device
     triton.runtime.driver.set_active(driver)
-    kernels: list[Any] = []
+    launches: list[Launch] = []
     run = triton.JITFunction.run
 
     def compile_only(function: Any, *args: Any, **options: Any) -> None:
-        kernels.append(run(function, *args, **{**options, "warmup": True}))
+        kernel = run(function, *args, **{**options, "warmup": True})
+        launches.append(Launch(kernel, dict(zip(function.arg_names, args, strict=False)) | options))
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        yield kernels
+        yield launches
 
 
 def _disassemble(kernel: Any, flag: str) -> str:
@@ -47,7 +52,9 @@ def _disassemble(kernel: Any, flag: str) -> str:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [str(_NVIDIA_TOOLS / "cuobjdump"), flag, file.name]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env={"PATH": str(_NVIDIA_TOOLS)})
+        return subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL, env={"PATH": str(_NVIDIA_TOOLS)}
+        )
 
 
 def resources(kernel: Any) -> dict[str, int]:
@@ -56,14 +63,14 @@ def resources(kernel: Any) -> dict[str, int]:
     return {"registers": int(registers), "spilled": int(stack)}
 
 
-def inner_loops(kernel: Any) -> list[Counter[str]]:
-    """The opcodes in each of an NVIDIA kernel's innermost loops."""
+def inner_loops(kernel: Any) -> list[int]:
+    """The instructions in each of an NVIDIA kernel's innermost loops."""
     lines = re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", _disassemble(kernel, "-sass"))
     code = {int(address, 16): (opcode, operands) for address, opcode, operands in lines}
     jumps = [(int(rest.rsplit("0x")[-1], 16), at) for at, (opcode, rest) in code.items() if opcode == "BRA"]
     loops = [(start, end) for start, end in jumps if start < end]
     return [
-        Counter(opcode for at, (opcode, _) in code.items() if start <= at <= end)
+        sum(start <= at <= end for at in code)
         for start, end in loops
         if not any(start <= inner_start and inner_end < end for inner_start, inner_end in loops)
     ]

@@ -34,7 +34,7 @@ class Display:
 
     def kernels(self) -> str:
         """Asked afresh each time, because a backend that fails is replaced."""
-        return f"{backends.candidates(self.device, compute_dtype(self.device))[0]} kernels"
+        return f"{backends.in_use(self.device, compute_dtype(self.device))} kernels"
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)

@@ -12,7 +12,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 if INTERPRETED:
 
-    def steps(count: Any, num_stages: Any) -> Iterator[Any]:
+    def steps(count: Any, **_: Any) -> Iterator[Any]:
         """`tl.range`, whose run-time bound Triton 3.6's interpreter cannot read under NumPy 2.4."""
         return (tl.full((), i, tl.int32) for i in range(count.handle.data.item()))
 else:
@@ -20,7 +20,7 @@ else:
 
 
 @triton.jit
-def dot(a, b, acc=None):
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     """acc + a @ b in fp32, as exact as the operands' dtype."""
     if INTERPRETED:  # the interpreter's bf16 product is silently wrong
         return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")

@@ -44,7 +44,7 @@ class Backends:
     def __init__(self, operator: str, **modules: str) -> None:
         self.operator = operator
         self.modules: Mapping[str, str] = modules
-        self._broken: set[tuple[str, torch.device, torch.dtype]] = set()
+        self._failures: set[tuple[str, torch.device, torch.dtype, int]] = set()
         self._warned: set[str] = set()
 
     def candidates(self, device: torch.device, dtype: torch.dtype, backend: str | None = None) -> list[str]:
@@ -52,25 +52,33 @@ class Backends:
         if backend := requested_backend(backend):
             return [backend]
         preferred = () if dtype == torch.float64 else _PREFERRED.get(device.type, ())
-        working = [n for n in preferred if n in self.modules and (n, device, dtype) not in self._broken]
-        return [*working, "reference"]
+        return [name for name in (*preferred, "reference") if name in self.modules]
+
+    def in_use(self, device: torch.device, dtype: torch.dtype) -> str:
+        """The first candidate that no call has had to fall back from."""
+        *optional, last = self.candidates(device, dtype)
+        return next((name for name in optional if name not in self._warned), last)
 
     def run(self, step: Literal["forward", "backward"], backend: str | None, lead: Tensor, *args: Any) -> Any:
         """Call `step(lead, *args)` on the backend that suits `lead`.
 
         A backend raises NotImplementedError for a call that it does not cover, and is tried again
-        on the next. After any other failure it is left out for that device and dtype.
+        on the next. After any other failure it is left out for that device, dtype and width (which
+        is what a kernel is compiled for).
         """
         *optional, last = self.candidates(lead.device, lead.dtype, backend)
         with without_autocast(lead.device):
             for name in optional:
+                kind = name, lead.device, lead.dtype, lead.shape[-1]
+                if kind in self._failures:
+                    continue
                 try:
                     return self._call(name, step, lead, *args)
                 except (torch.OutOfMemoryError, MemoryError):
                     raise
                 except Exception as error:
                     if not isinstance(error, NotImplementedError):
-                        self._broken.add((name, lead.device, lead.dtype))
+                        self._failures.add(kind)
                     self._warn_once(name, error)
             return self._call(last, step, lead, *args)
 

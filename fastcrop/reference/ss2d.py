@@ -1,5 +1,7 @@
 """VMamba's four-direction selective scan, written to be read against the equations."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
@@ -23,24 +25,41 @@ def scan_and_merge(
     x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor
 ) -> Tensor:
     """The core after its first projection, which holds each pixel's low-rank step, B and C."""
-    height, width = x.shape[1:3]
-    rank, states = dt_weight.shape[-1], A_logs.shape[-1]
-    A = -rearrange(A_logs, "(k d) n -> k d n", k=4).exp()
-
-    row_major = torch.arange(height * width, device=x.device)
-    column_major = row_major.view(height, width).T.flatten()
-    orders = torch.stack([row_major, column_major, row_major.flip(0), column_major.flip(0)], dim=1)
-    direction = torch.arange(4, device=x.device)
-
-    u = x.flatten(1, 2)[:, orders]
-    low_rank, B, C = projection.flatten(1, 2)[:, orders, direction].split([rank, states, states], dim=-1)
-    dt = F.softplus(einsum(low_rank, dt_weight, "b t k r, k d r -> b t k d") + dt_bias, threshold=40)
-
-    h = x.new_zeros(len(x), *A.shape)
-    outputs = []
-    for dt_t, u_t, B_t, C_t in zip(dt.unbind(1), u.unbind(1), B.unbind(1), C.unbind(1), strict=True):
-        h = torch.exp(dt_t[..., None] * A) * h + (dt_t * u_t)[..., None] * B_t[:, :, None]
-        outputs.append((h * C_t[:, :, None]).sum(-1))
+    u, _, dt, A, B, C = scan_arguments(x, projection, dt_weight, dt_bias, A_logs)
+    outputs = [(h * C_t[:, :, None]).sum(-1) for h, C_t in zip(states(u, dt, A, B), C.unbind(1), strict=True)]
     y = torch.stack(outputs, dim=1) + Ds.view(4, -1) * u
+    first, second, third, fourth = as_maps(y, height=x.shape[1])
+    return first + second + third + fourth
 
-    return y[:, orders.argsort(dim=0), direction].sum(2).view(x.shape)
+
+def scan_arguments(
+    x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor
+) -> tuple[Tensor, ...]:
+    """u, the low-rank step, dt, A, B and C. A is (4, d, n), and the rest are sequences."""
+    R, N = dt_weight.shape[-1], A_logs.shape[-1]
+    low_rank, B, C = as_sequences(projection.unbind(3)).split([R, N, N], dim=-1)
+    dt = F.softplus(einsum(low_rank, dt_weight, "b t k r, k d r -> b t k d") + dt_bias, threshold=40)
+    return as_sequences([x] * 4), low_rank, dt, -A_logs.exp().unflatten(0, (4, -1)), B, C
+
+
+def states(u: Tensor, dt: Tensor, A: Tensor, B: Tensor) -> Iterator[Tensor]:
+    """h at each step, (batch, 4, d, n)."""
+    h = u.new_zeros(u.shape[0], *A.shape)
+    for u_t, dt_t, B_t in zip(u.unbind(1), dt.unbind(1), B.unbind(1), strict=True):
+        h = torch.exp(dt_t[..., None] * A) * h + (dt_t * u_t)[..., None] * B_t[:, :, None]
+        yield h
+
+
+_ORDERS = ["b (h w) c", "b (w h) c"] * 2  # by row and by column; the last two run in reverse
+
+
+def as_sequences(maps: Sequence[Tensor]) -> Tensor:
+    """Four maps, each read in its own direction: (batch, t, 4, c)."""
+    lines = [rearrange(m, f"b h w c -> {order}") for m, order in zip(maps, _ORDERS, strict=True)]
+    return torch.stack([line.flip(1) if k >= 2 else line for k, line in enumerate(lines)], dim=2)
+
+
+def as_maps(sequences: Tensor, height: int) -> list[Tensor]:
+    """The inverse of `as_sequences`."""
+    lines = [line.flip(1) if k >= 2 else line for k, line in enumerate(sequences.unbind(2))]
+    return [rearrange(m, f"{order} -> b h w c", h=height) for m, order in zip(lines, _ORDERS, strict=True)]

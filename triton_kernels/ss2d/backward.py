@@ -10,8 +10,6 @@ whose terms each need only one. So the forward walk keeps one number for each st
 over states, where storing h would take N. The sum restarts from an exact value in every segment.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import triton
@@ -21,6 +19,10 @@ from fastcrop.triton_kernels.common import LOG2_E, dot, steps
 from fastcrop.triton_kernels.ss2d.step import step_size
 from fastcrop.triton_kernels.ss2d.walk import (
     TILE,
+    Inputs,
+    Parameters,
+    Sizes,
+    Walk,
     load_map,
     load_parameters,
     load_step,
@@ -40,29 +42,39 @@ class Buffers(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["H", "W", "pixels"])
-def ss2d_backward(inputs, buffers, grads, H, W, pixels, S):
+def ss2d_backward(
+    inputs: Inputs, buffers: Buffers, grads: Inputs, H: tl.tensor, W: tl.tensor, pixels: tl.tensor, S: Sizes
+) -> None:
     """`grads` mirrors `inputs`. All but x's are partial sums, one for each block of channels (the
     projection) or tile (the parameters): unlike atomics, adding them afterwards repeats bit for bit."""
     tile, block = tl.program_id(0) // S.BLOCKS, tl.program_id(0) % S.BLOCKS
     d_projection = grads.projection + block.to(tl.int64) * pixels * (4 * S.P)
-    for index in steps(tl.full((), 4 * S.GROUPS, tl.int32), num_stages=1):
+    for index in steps(tl.full((), 4 * S.GROUPS, tl.int32), num_stages=1, disable_licm=True):
         walk = plan_walk(tile, block, index // S.GROUPS, index % S.GROUPS, H, W, S)
         parameters = load_parameters(inputs, walk, S)
         row = (tile.to(tl.int64) * 4 + walk.direction) * S.D + walk.channel
-        adjoint, A_q = _walk_forward(inputs, buffers, grads, d_projection, row, walk, parameters, S)
+        adjoint, rate_q = _walk_forward(inputs, buffers, grads, d_projection, row, walk, parameters, S)
         tl.debug_barrier()  # the next walk's threads read what others wrote
-        _walk_back(inputs, buffers, grads, d_projection, row, walk, parameters, index, adjoint, A_q, S)
+        _walk_back(inputs, buffers, grads, d_projection, row, walk, parameters, index, adjoint, rate_q, S)
         tl.debug_barrier()
 
 
 @triton.jit
-def _walk_forward(inputs, buffers, grads, d_projection, row, walk, parameters, S):
+def _walk_forward(
+    inputs: Inputs,
+    buffers: Buffers,
+    grads: Inputs,
+    d_projection: tl.tensor,
+    row: tl.tensor,
+    walk: Walk,
+    parameters: Parameters,
+    S: Sizes,
+) -> tuple:
     """What needs the state: dC, q's forward terms, and dA, from the state's derivative by A.
 
-    Returns the adjoint at the far end, and q there, weighted by A (in base 2) and summed over states.
+    Returns the adjoint at the far end, and q there, weighted by the rate and summed over states.
     """
-    dt_weight, dt_bias, A, _ = parameters
-    rate = A * LOG2_E
+    dt_weight, dt_bias, rate, _ = parameters
     pointers, mask = states_at(buffers.states, walk, S)
     h = tl.load(pointers, mask, 0.0)
     h_by_A, dA = tl.zeros_like(h), tl.zeros_like(h)
@@ -81,17 +93,29 @@ def _walk_forward(inputs, buffers, grads, d_projection, row, walk, parameters, S
         _store_channel_sums(d_projection + walk.row_start + t * walk.row_stride + (S.R + S.N), walk, dy * h)
 
     adjoint = tl.load(states_at(buffers.adjoints, walk, S)[0], mask, 0.0)
-    dA_logs = tl.sum(dA + adjoint * h_by_A, 1, keep_dims=True) * A
+    dA_logs = tl.sum((dA + adjoint * h_by_A) * rate, 1, keep_dims=True) * (1 / LOG2_E)
     tl.store(grads.A_logs + row * S.N + walk.state, dA_logs, walk.real_channel & walk.real_state)
     tl.store(grads.Ds + row, tl.sum(d_skip, 1, keep_dims=True), walk.real_channel)
     return adjoint, tl.sum(rate * adjoint * h, 0, keep_dims=True)
 
 
 @triton.jit
-def _walk_back(inputs, buffers, grads, d_projection, row, walk, parameters, index, adjoint, A_q, S):
+def _walk_back(
+    inputs: Inputs,
+    buffers: Buffers,
+    grads: Inputs,
+    d_projection: tl.tensor,
+    row: tl.tensor,
+    walk: Walk,
+    parameters: Parameters,
+    index: tl.tensor,
+    adjoint: tl.tensor,
+    rate_q: tl.tensor,
+    S: Sizes,
+) -> None:
     """What needs the adjoint: dx, dB, and the step's gradient, taken on through its projection."""
-    dt_weight, dt_bias, A, skip = parameters
-    rate, rank = A * LOG2_E, tl.arange(0, S.BLOCK_R)[None, :]
+    dt_weight, dt_bias, rate, skip = parameters
+    rank = tl.arange(0, S.BLOCK_R)[None, :]
     d_weight = tl.zeros((S.BLOCK_R, S.BLOCK_D), tl.float32)
     d_bias = tl.zeros((1, TILE, S.BLOCK_D), tl.float32)
     for done in steps(walk.steps, num_stages=S.STAGES):
@@ -102,13 +126,13 @@ def _walk_back(inputs, buffers, grads, d_projection, row, walk, parameters, inde
         dt, slope = step_size(low_rank, dt_weight, dt_bias)
         g = adjoint + dy * C
         d_dt_x = tl.sum(g * B, 0, keep_dims=True)
-        A_q = A_q + q_term - dt * x * tl.sum(rate * adjoint * B, 0, keep_dims=True)
+        rate_q = rate_q + q_term - dt * x * tl.sum(rate * adjoint * B, 0, keep_dims=True)
         adjoint = tl.exp2(dt * rate) * g
         store_sum(buffers.dx_sums, grads.x, walk, t, dx + d_dt_x * dt + skip * dy, index == 4 * S.GROUPS - 1)
 
         d_row = d_projection + walk.row_start + t * walk.row_stride
         _store_channel_sums(d_row + S.R, walk, g * (dt * x))
-        d_delta = (A_q * (1 / LOG2_E) + d_dt_x * x) * slope
+        d_delta = (rate_q * (1 / LOG2_E) + d_dt_x * x) * slope
         d_bias += d_delta
         d_delta = tl.reshape(d_delta, (TILE, S.BLOCK_D)).to(low_rank.dtype)
         d_weight = dot(tl.trans(low_rank), d_delta, d_weight)
@@ -121,13 +145,13 @@ def _walk_back(inputs, buffers, grads, d_projection, row, walk, parameters, inde
 
 
 @triton.jit
-def _store_channel_sums(rows, walk, values):
+def _store_channel_sums(rows: tl.tensor, walk: Walk, values: tl.tensor) -> None:
     mask = walk.real_line[None, :, None] & walk.real_state
     tl.store(rows[None, :, None] + walk.state, tl.sum(values, 2, keep_dims=True), mask)
 
 
 @triton.jit
-def _add_group(pointers, values, mask, walk, S):
+def _add_group(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, walk: Walk, S: Sizes) -> None:
     """Store what every group of states contributes to."""
     if S.GROUPS > 1:
         values += tl.load(pointers, mask & (walk.group > 0), 0.0)

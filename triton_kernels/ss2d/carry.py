@@ -4,8 +4,6 @@ The adjoint (the loss's gradient with respect to the state) obeys the same recur
 given dy both kernels handle it too, in the second half of the states array.
 """
 
-from __future__ import annotations
-
 import triton
 import triton.language as tl
 
@@ -13,6 +11,8 @@ from fastcrop.triton_kernels.common import LOG2_E, steps
 from fastcrop.triton_kernels.ss2d.step import step_size
 from fastcrop.triton_kernels.ss2d.walk import (
     TILE,
+    Inputs,
+    Sizes,
     load_map,
     load_parameters,
     load_step,
@@ -23,15 +23,23 @@ from fastcrop.triton_kernels.ss2d.walk import (
 
 
 @triton.jit(do_not_specialize=["H", "W"])
-def ss2d_summarize(inputs, dy_ptr, spans_ptr, states_ptr, adjoints_ptr, H, W, S):
+def ss2d_summarize(
+    inputs: Inputs,
+    dy_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    adjoints_ptr: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    S: Sizes,
+) -> None:
     """Each segment's summed step (its span), and what leaves it if nothing enters."""
     # A tile's walks are neighbours in the grid, so all but the first find it in the cache.
     program = tl.program_id(0)
     group, direction = program % S.GROUPS, program // S.GROUPS % 4
     block, tile = program // (4 * S.GROUPS) % S.BLOCKS, program // (4 * S.GROUPS * S.BLOCKS)
     walk = plan_walk(tile, block, direction, group, H, W, S)
-    dt_weight, dt_bias, A, _ = load_parameters(inputs, walk, S)
-    rate = A * LOG2_E
+    dt_weight, dt_bias, rate, _ = load_parameters(inputs, walk, S)
 
     span = 0 * load_step(inputs, walk, 0, S)[0]  # zeros in x's layout, or Triton computes dt twice
     h = tl.zeros((S.BLOCK_N, TILE, S.BLOCK_D), tl.float32)
@@ -56,17 +64,17 @@ def ss2d_summarize(inputs, dy_ptr, spans_ptr, states_ptr, adjoints_ptr, H, W, S)
 
 @triton.jit(do_not_specialize=["H", "W"])
 def ss2d_carry(
-    A_logs_ptr,
-    spans_ptr,
-    states_ptr,
-    adjoints_ptr,
-    H,
-    W,
+    A_logs_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    adjoints_ptr: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
     D: tl.constexpr,
     N: tl.constexpr,
     LANES: tl.constexpr,
     BATCHED: tl.constexpr,
-):
+) -> None:
     """Replace, in place, what leaves each segment alone by what enters it in the whole sequence."""
     BLOCKS: tl.constexpr = (N * D + LANES - 1) // LANES
     sequence = tl.program_id(0) // BLOCKS
@@ -92,19 +100,19 @@ def ss2d_carry(
 
 @triton.jit
 def _chain(
-    spans,
-    states,
-    rate,
-    live,
-    count,
+    spans: tl.tensor,
+    states: tl.tensor,
+    rate: tl.tensor,
+    live: tl.tensor,
+    count: tl.tensor,
     SPAN_STRIDE: tl.constexpr,
     STATE_STRIDE: tl.constexpr,
     BATCHED: tl.constexpr,
-):
+) -> None:
     carried = tl.zeros_like(rate)
     while count > 0:
         # Loading a batch of segments before the first store pays the memory's latency once.
-        summaries = ()
+        summaries = ()  # type: tuple
         for i in tl.static_range(BATCHED):
             mask = live & (i < count)
             summaries += ((tl.load(spans + i * SPAN_STRIDE, mask), tl.load(states + i * STATE_STRIDE, mask)),)

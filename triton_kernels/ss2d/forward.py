@@ -1,13 +1,13 @@
 """The output, given the state that enters each segment."""
 
-from __future__ import annotations
-
 import triton
 import triton.language as tl
 
-from fastcrop.triton_kernels.common import LOG2_E, steps
+from fastcrop.triton_kernels.common import steps
 from fastcrop.triton_kernels.ss2d.step import step_size
 from fastcrop.triton_kernels.ss2d.walk import (
+    Inputs,
+    Sizes,
     load_map,
     load_parameters,
     load_step,
@@ -18,13 +18,20 @@ from fastcrop.triton_kernels.ss2d.walk import (
 
 
 @triton.jit(do_not_specialize=["H", "W"])
-def ss2d_forward(inputs, states_ptr, sums_ptr, y_ptr, H, W, S):
+def ss2d_forward(
+    inputs: Inputs,
+    states_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    S: Sizes,
+) -> None:
     """One program makes all of a tile's walks, adding them up in fp32 `sums` while that is in the cache."""
     tile, block = tl.program_id(0) // S.BLOCKS, tl.program_id(0) % S.BLOCKS
-    for index in steps(tl.full((), 4 * S.GROUPS, tl.int32), num_stages=1):
+    for index in steps(tl.full((), 4 * S.GROUPS, tl.int32), num_stages=1, disable_licm=True):
         walk = plan_walk(tile, block, index // S.GROUPS, index % S.GROUPS, H, W, S)
-        dt_weight, dt_bias, A, skip = load_parameters(inputs, walk, S)
-        rate = A * LOG2_E
+        dt_weight, dt_bias, rate, skip = load_parameters(inputs, walk, S)
         pointers, mask = states_at(states_ptr, walk, S)
         h = tl.load(pointers, mask, 0.0)
         for t in steps(walk.steps, num_stages=S.STAGES):

@@ -29,9 +29,18 @@ class Config(NamedTuple):
 
 
 def choose_config(kernel: Kernel, channels: int, rank: int, states: int, dtype: torch.dtype) -> Config:
-    import os
-
-    return Config(*eval(os.environ.get("CFG", "32,4,2")))
+    """The largest blocks that do not spill on sm_90, from the compiler's counts rather than timings."""
+    half = dtype != torch.float32  # an fp32 product is three products, and needs their registers
+    if states > 1:
+        if kernel == "backward":
+            return Config(32, 8 if half else 4 if rank <= 32 else 2, warps=4)
+        return Config(32, 16 if kernel == "forward" and half else 8, warps=4)
+    if kernel != "backward":
+        return Config(32, 1, warps=2)
+    # Few of these warps fit on a multiprocessor, so they load ahead. Wider blocks write fewer partials.
+    if half:
+        return Config(64, 1, warps=4, stages=2) if channels % 64 == 0 else Config(32, 1, warps=2, stages=2)
+    return Config(32, 1, warps=4, stages=2)
 
 
 @cache

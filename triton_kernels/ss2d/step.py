@@ -1,7 +1,5 @@
 """The step size, from a pixel's low-rank projection."""
 
-from __future__ import annotations
-
 import triton
 import triton.language as tl
 
@@ -9,7 +7,7 @@ from fastcrop.triton_kernels.common import LOG2_E, dot
 
 
 @triton.jit
-def step_size(low_rank, dt_weight, dt_bias):
+def step_size(low_rank: tl.tensor, dt_weight: tl.tensor, dt_bias: tl.tensor) -> tuple:
     """dt = softplus(low_rank @ dt_weight + dt_bias), and its slope, both (1, lines, channels).
 
     Softplus is max(z, 0) + log1p(exp(-|z|)). A polynomial log1p keeps the tiny steps that log(1 + e)

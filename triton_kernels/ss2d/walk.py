@@ -6,12 +6,12 @@ channels and a group of states, so the recurrence never leaves its thread. Block
 of consecutive steps of that direction's sequence.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+from fastcrop.triton_kernels.common import LOG2_E
 
 TILE = tl.constexpr(16)
 
@@ -41,6 +41,13 @@ class Inputs(NamedTuple):
     Ds: Any
 
 
+class Parameters(NamedTuple):
+    dt_weight: Any  # (rank, channels)
+    dt_bias: Any
+    rate: Any  # A in base 2
+    skip: Any  # Ds for the first group of states, and zero for the others
+
+
 class Walk(NamedTuple):
     direction: Any
     group: Any
@@ -60,12 +67,20 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def segments_per_direction(H, W):
+def segments_per_direction(H: tl.tensor, W: tl.tensor) -> tl.tensor:
     return tl.maximum(H * tl.cdiv(W, TILE), W * tl.cdiv(H, TILE))
 
 
 @triton.jit
-def plan_walk(tile, block, direction, group, H, W, S):
+def plan_walk(
+    tile: tl.tensor,
+    block: tl.tensor,
+    direction: tl.tensor,
+    group: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    S: Sizes,
+) -> Walk:
     tiles_down, tiles_across = tl.cdiv(H, TILE), tl.cdiv(W, TILE)
     image = (tile // (tiles_down * tiles_across)).to(tl.int64)
     tile_row, tile_column = tile // tiles_across % tiles_down, tile % tiles_across
@@ -107,18 +122,20 @@ def plan_walk(tile, block, direction, group, H, W, S):
 
 
 @triton.jit
-def load_map(ptr, walk, t, wanted=True):
+def load_map(ptr: tl.tensor, walk: Walk, t: tl.tensor, wanted: tl.tensor = True) -> tl.tensor:
     """Step t of an array shaped like x, in fp32; zeros outside the map, or if not wanted."""
     return tl.load(ptr + walk.map_start + t * walk.map_stride, walk.real_element & wanted, 0.0).to(tl.float32)
 
 
 @triton.jit
-def store_map(ptr, walk, t, values):
+def store_map(ptr: tl.tensor, walk: Walk, t: tl.tensor, values: tl.tensor) -> None:
     tl.store(ptr + walk.map_start + t * walk.map_stride, values, walk.real_element)
 
 
 @triton.jit
-def store_sum(sums_ptr, result_ptr, walk, t, values, last):
+def store_sum(
+    sums_ptr: tl.tensor, result_ptr: tl.tensor, walk: Walk, t: tl.tensor, values: tl.tensor, last: tl.tensor
+) -> None:
     """A sum over walks is kept in fp32, and rounded to the result's dtype once, by the last."""
     if last:
         store_map(result_ptr, walk, t, values)
@@ -127,13 +144,13 @@ def store_sum(sums_ptr, result_ptr, walk, t, values, last):
 
 
 @triton.jit
-def states_at(ptr, walk, S):
+def states_at(ptr: tl.tensor, walk: Walk, S: Sizes) -> tuple:
     """Pointers and mask for the walk's segments in an array of shape (..., N, D)."""
     return ptr + (walk.segment * S.N + walk.state) * S.D + walk.channel, walk.real_element & walk.real_state
 
 
 @triton.jit
-def load_step(inputs, walk, t, S):
+def load_step(inputs: Inputs, walk: Walk, t: tl.tensor, S: Sizes) -> tuple:
     """x, the low-rank step, B and C at step t."""
     rows = inputs.projection + walk.row_start + t * walk.row_stride
     # Whole 16-byte pieces load faster; what they hold past R meets zero weights.
@@ -147,8 +164,7 @@ def load_step(inputs, walk, t, S):
 
 
 @triton.jit
-def load_parameters(inputs, walk, S):
-    """The step's weight (rank, channels) and bias, A, and the skip, which only the first group adds."""
+def load_parameters(inputs: Inputs, walk: Walk, S: Sizes) -> Parameters:
     rank, channel = tl.arange(0, S.BLOCK_R)[:, None], tl.reshape(walk.channel, (1, S.BLOCK_D))
     weight_pointers = inputs.dt_weight + (walk.direction * S.D + channel) * S.R + rank
     dt_weight = tl.load(weight_pointers, (channel < S.D) & (rank < S.R), 0.0).to(inputs.x.dtype.element_ty)
@@ -156,4 +172,4 @@ def load_parameters(inputs, walk, S):
     dt_bias = tl.load(inputs.dt_bias + row, walk.real_channel, 0.0)
     A = -tl.exp(tl.load(inputs.A_logs + row * S.N + walk.state, walk.real_channel & walk.real_state, 0.0))
     skip = tl.load(inputs.Ds + row, walk.real_channel & (walk.group == 0), 0.0)
-    return dt_weight, dt_bias, A, skip
+    return Parameters(dt_weight, dt_bias, A * LOG2_E, skip)

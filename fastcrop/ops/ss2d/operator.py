@@ -14,6 +14,7 @@ from torch import Tensor
 from fastcrop.ops.autocast import follow_autocast, without_autocast
 from fastcrop.ops.backends import Backends, check_backend
 from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.registration import register_operator
 
 MAX_STATES = 256
 
@@ -54,7 +55,7 @@ def ss2d(
     parameters = x_proj_weight, dt_projs_weight, dt_projs_bias, A_logs, Ds
     _check_arguments(x, *parameters)
     check_backend(backend)
-    return _forward(follow_autocast(x).contiguous(), *parameters, backend)[0]
+    return _operator(follow_autocast(x).contiguous(), *parameters, backend)[0]
 
 
 def _check_arguments(
@@ -96,12 +97,14 @@ def _output_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if x.dtype == torch.float16 else x.dtype
 
 
+def _projection_shape(x: Tensor, x_proj_weight: Tensor) -> tuple[int, ...]:
+    return *x.shape[:3], 4, _padded_width(x, x_proj_weight)
+
+
 def _empty_outputs(x: Tensor, x_proj_weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    projection = x.new_empty(*x.shape[:3], 4, _padded_width(x, x_proj_weight))
-    return x.new_empty(x.shape, dtype=_output_dtype(x)), projection
+    return x.new_empty(x.shape, dtype=_output_dtype(x)), x.new_empty(_projection_shape(x, x_proj_weight))
 
 
-@torch.library.custom_op("fastcrop::ss2d", mutates_args=())
 def _forward(
     x: Tensor,
     x_proj_weight: Tensor,
@@ -111,24 +114,29 @@ def _forward(
     Ds: Tensor,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
+    _check_arguments(x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds)  # exported graphs start here
     y, projection = _empty_outputs(x, x_proj_weight)
     if x.numel() == 0:
         return y, projection.zero_()
     x = x.contiguous()
-    torch.mm(
-        x.flatten(0, 2),
-        _projection_matrix(x, x_proj_weight).T,
-        out=projection.view(-1, 4 * projection.shape[-1]),
-    )
+    torch.mm(x.flatten(0, 2), _projection_matrix(x, x_proj_weight).T, out=projection.flatten(0, 2).flatten(1))
     backends.run("forward", backend, x, projection, *_widened(x, dt_weight, dt_bias, A_logs, Ds), y)
     return y, projection
 
 
-@torch.library.custom_op("fastcrop::ss2d_backward", mutates_args=())
+def _empty_gradients(dy: Tensor, projection: Tensor, inputs: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]
+
+
 def _backward(dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None) -> list[Tensor]:
-    if dy.numel() == 0:
-        return [tensor.new_zeros(tensor.shape) for tensor in inputs]
     x, x_proj_weight, *parameters = inputs
+    _check_arguments(*inputs)
+    check_tensor("dy", dy, x.shape, device=x.device, dtype=_output_dtype(x))
+    check_tensor(
+        "projection", projection, _projection_shape(x, x_proj_weight), device=x.device, dtype=x.dtype
+    )
+    if x.numel() == 0:
+        return [grad.zero_() for grad in _empty_gradients(dy, projection, inputs)]
     x = x.contiguous()
     dx, d_projection, *d_parameters = backends.run(
         "backward", backend, x, projection.contiguous(), *_widened(x, *parameters), dy.contiguous()
@@ -139,16 +147,6 @@ def _backward(dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str
         d_matrix = (d_projection.T @ x.flatten(0, 2)).unflatten(0, (4, -1))
     grads = dx, d_matrix[:, : x_proj_weight.shape[1]], *d_parameters
     return [grad.to(tensor.dtype).contiguous() for grad, tensor in zip(grads, inputs, strict=True)]
-
-
-_forward.register_fake(_empty_outputs)
-
-
-@_backward.register_fake
-def _empty_gradients(
-    dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None
-) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -162,7 +160,8 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tenso
     projection, *inputs = ctx.saved_tensors
     if dy is None:
         return (None,) * (len(inputs) + 1)
-    return *_backward(dy, projection, inputs, ctx.backend), None
+    return *_backward_operator(dy, projection, inputs, ctx.backend), None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = register_operator("ss2d", _forward, _empty_outputs, _save, _differentiate)
+_backward_operator = register_operator("ss2d_backward", _backward, _empty_gradients)

@@ -1,0 +1,5 @@
+import sys
+
+from fastcrop.cli import main
+
+sys.exit(main())

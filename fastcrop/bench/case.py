@@ -1,0 +1,119 @@
+"""One row of a benchmark: the same work done by fastcrop and by each peer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fastcrop.bench.machine import Limits
+from fastcrop.bench.numerics import TOLERANCE, relative_error
+from fastcrop.bench.timing import median_seconds, peak_bytes, replay_seconds
+from fastcrop.ops.backends import Backends
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    quick: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> torch.autocast:
+        # Its cache of cast weights cannot be captured in a CUDA graph.
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled=enabled, cache_enabled=False)
+
+
+@dataclass(frozen=True)
+class Contender:
+    work: Callable[[], Tensor]  # returns the output, so that the contenders can be compared
+    replayable: bool = True  # False for a Python loop over steps, whose graph would be enormous
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    backward: bool
+    backends: Backends
+    ours: Contender
+    peers: Mapping[str, Contender]
+    moved_bytes: int  # inputs and outputs, once each
+    flops: int
+    remark: Callable[[], str] | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    replay_seconds: float | None
+    peak_bytes: int
+
+
+@dataclass
+class Result:
+    name: str
+    backward: bool
+    floor_seconds: float
+    backend: str | None = None
+    ours: Measurement | None = None
+    peers: dict[str, Measurement] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def differentiated(
+    function: Callable[..., Tensor], inputs: Mapping[str, Tensor], wanted: list[Tensor], settings: Settings
+) -> Callable[[], Tensor]:
+    """Work that calls `function(**inputs)` and, unless `wanted` is empty, takes those gradients."""
+    grad_output: Tensor | None = None
+
+    def work() -> Tensor:
+        nonlocal grad_output
+        with torch.set_grad_enabled(bool(wanted)), settings.autocast():
+            output = function(**inputs)
+        if wanted:
+            if grad_output is None:
+                grad_output = torch.randn_like(output)
+            torch.autograd.grad(output, wanted, grad_output)
+        return output.detach()
+
+    return work
+
+
+def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
+    """A contender that fails, or a peer that computes something else, becomes a note and no ratio."""
+    result = Result(case.name, case.backward, limits.floor(case.moved_bytes, case.flops))
+    try:
+        expected = case.ours.work()
+        result.ours = _measure(case.ours, settings)
+    except Exception as error:
+        result.notes.append(f"fastcrop failed: {_first_line(error)}")
+        return result
+    result.backend = case.backends.in_use(settings.device, settings.dtype)
+    if case.remark:
+        result.notes.append(case.remark())
+    for name, peer in case.peers.items():
+        try:
+            difference = relative_error(peer.work(), expected)
+            if difference <= 10 * TOLERANCE[settings.dtype]:
+                result.peers[name] = _measure(peer, settings)
+            else:
+                result.notes.append(f"{name} differs from fastcrop by {difference:.1e}")
+        except Exception as error:
+            result.notes.append(f"{name} did not run: {_first_line(error)}")
+    return result
+
+
+def _measure(contender: Contender, settings: Settings) -> Measurement:
+    work, device, budget = contender.work, settings.device, 0.25 if settings.quick else 1.5
+    memory = peak_bytes(work, device)  # also the second warm-up run
+    replayed = settings.on_gpu and contender.replayable
+    seconds = median_seconds(work, device, budget)
+    return Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,0 +1,62 @@
+"""Seeded arguments for the operators, by name, scaled like a trained model's."""
+
+import torch
+from torch import Tensor
+
+
+def ss2d_inputs(
+    batch: int,
+    height: int,
+    width: int,
+    channels: int,
+    rank: int,
+    states: int,
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """x has `dtype`; the parameters stay fp32, as under autocast."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    return {
+        "x": noise(batch, height, width, channels).to(dtype),
+        "x_proj_weight": noise(4, rank + 2 * states, channels) / channels**0.5,
+        "dt_projs_weight": noise(4, channels, rank) / rank**0.5,
+        "dt_projs_bias": noise(4, channels) - 2,
+        "A_logs": 0.5 * noise(4 * channels, states),
+        "Ds": 0.1 * noise(4 * channels),  # small, so that the scan dominates the output
+    }
+
+
+def attention_inputs(
+    batch: int,
+    heads: int,
+    queries: int,
+    keys: int,
+    size: int = 64,
+    value_size: int = 32,
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """q, k and v are split into heads as a layer splits them; the prior stays fp32."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def split_heads(length: int, head_size: int) -> Tensor:
+        return (
+            torch.randn(batch, length, heads, head_size, generator=generator)
+            .to(device, dtype)
+            .transpose(1, 2)
+        )
+
+    return {
+        "q": split_heads(queries, size),
+        "k": split_heads(keys, size),
+        "v": split_heads(keys, value_size),
+        "prior": (0.01 + torch.rand(batch, keys, generator=generator)).to(device),
+    }

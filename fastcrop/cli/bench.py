@@ -1,0 +1,60 @@
+"""Time the operators and VMamba-T beside whichever peers are installed."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from fastcrop.bench import SUITES, machine, report
+from fastcrop.bench.case import Settings, run_case
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--quick", action="store_true", help="fewer and smaller cases, timed briefly")
+    add("--only", nargs="+", choices=SUITES, default=list(SUITES), help="the tables to run (default: all)")
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+    add("--json", type=Path, metavar="FILE", help="also write every measurement here, as it is made")
+
+
+def run(args: Namespace) -> int:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, but torch sees no GPU")
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    dtype_name = args.dtype or ("bf16" if device.type == "cuda" else "fp32")
+    settings = Settings(device, _DTYPES[dtype_name], args.quick)
+    description, limits = machine.describe(device), machine.measure_limits(device, settings.dtype)
+    recorded: list[dict[str, object]] = []
+
+    def save() -> None:
+        if args.json:
+            record = {
+                "machine": description,
+                "dtype": dtype_name,
+                "limits": asdict(limits),
+                "results": recorded,
+            }
+            args.json.write_text(json.dumps(record) + "\n")
+
+    save()
+    console = Console(markup=False, highlight=False)
+    console.print(machine.summary(description), report.limits_line(limits, dtype_name), sep="\n")
+    failed = False
+    for name in args.only:
+        suite, results = SUITES[name], []
+        with console.status(suite.TITLE) as status:
+            for case in suite.cases(settings):
+                status.update(f"{suite.TITLE}: {case.name}")
+                results.append(run_case(case, settings, limits))
+                recorded.append({"suite": name, **asdict(results[-1])})
+                save()
+        console.print("", report.table(suite.TITLE, results), *report.notes(results), sep="\n")
+        failed |= any(result.ours is None for result in results)
+    console.print("", *report.legend(device), sep="\n")
+    return int(failed)

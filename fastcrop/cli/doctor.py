@@ -1,0 +1,74 @@
+"""Show which backends run here, why others do not, and each one's error against the reference."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from fastcrop.bench.inputs import attention_inputs, ss2d_inputs
+from fastcrop.bench.machine import describe, summary
+from fastcrop.bench.numerics import TOLERANCE, in_float64, output_and_gradients, relative_error
+from fastcrop.ops import attention, ss2d
+from fastcrop.ops.backends import Backends
+from fastcrop.reference.attention import biased_attention as reference_attention
+from fastcrop.reference.ss2d import ss2d as reference_ss2d
+
+_OPERATORS: list[tuple[Backends, Callable[..., Tensor], Callable[..., Tensor], Callable[..., Any]]] = [
+    (ss2d.backends, ss2d.ss2d, reference_ss2d, partial(ss2d_inputs, 1, 3, 5, 24, 2, 3)),
+    (
+        attention.backends,
+        attention.biased_attention,
+        reference_attention,
+        partial(attention_inputs, 2, 2, 9, 21),
+    ),
+]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Exits with 1 if a backend that runs gives a wrong result."
+
+
+def run(args: Namespace) -> int:
+    best_device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    table = Table("Operator", "Backend", "Device", "Status", box=None, pad_edge=False)
+    wrong = False
+    for backends, operator, reference, make_inputs in _OPERATORS:
+        unavailable = set()
+        for name in backends.modules:
+            device = torch.device("cpu") if name == "cpu" else best_device
+            try:
+                error = _worst_error(partial(operator, backend=name), reference, make_inputs(device=device))
+            except Exception as reason:  # whatever stops a backend is the diagnosis
+                status = f"unavailable: {reason}"
+                unavailable.add(name)
+            else:
+                right = error <= TOLERANCE[torch.float32]
+                wrong |= not right
+                status = f"{'ok' if right else 'WRONG'}, error {error:.1e}"
+                usable = [n for n in backends.candidates(device, torch.float32) if n not in unavailable]
+                if usable[:1] == [name]:
+                    status += " (default)"
+            table.add_row(backends.operator, name, device.type, status)
+
+    console = Console(markup=False, highlight=False)
+    console.print(summary(describe(best_device)), "", table, "", sep="\n")
+    console.print(
+        "Errors are the largest relative ones of an fp32 output and its gradients, against float64."
+    )
+    return int(wrong)
+
+
+def _worst_error(
+    operator: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: dict[str, Tensor]
+) -> float:
+    exact = in_float64(inputs)
+    grad_output = torch.randn_like(reference(**exact))
+    actual = output_and_gradients(operator, inputs, grad_output)
+    expected = output_and_gradients(reference, exact, grad_output)
+    errors = torch.tensor([relative_error(actual[name], expected[name]) for name in expected])
+    return float(errors.max())  # unlike Python's max, this keeps a NaN
