@@ -15,30 +15,39 @@ FASTCROP_INLINE V polynomial(const V& x, const float (&coefficients)[N]) {
   return sum;
 }
 
-// 2^x for x <= 0: exactly 1 at 0, and exactly 0 below the normal range.
+// 2^x for x <= 0: exactly 1 at 0, and never below 2^-125.
 template <class V>
 FASTCROP_INLINE V exp2(V x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // the sum's low bits are round(x) + the exponent bias
-  x = at_least(x, -127.0f);
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves round(x) in the low bits
+  x = at_least(x, -125.0f);
   const V rounded = x + kRounder;
   const V fraction = x - (rounded - kRounder);
   const V power = polynomial(
       fraction, {1.0f, 0.693147144f, 0.240223513f, 0.0555050021f, 0.00966624557f, 0.00133335387f});
-  return power * low_bits_as_exponent(rounded);
+  return add_low_bits_to_exponent(power, rounded);
 }
 
 template <class V>
-struct Softplus {
-  V value, slope;
-};
+FASTCROP_INLINE V exp_of_minus_abs(const V& x) {
+  return exp2(abs(x) * -kLog2E);
+}
 
-// max(z, 0) + log1p(exp(-|z|)), which neither overflows nor loses a tiny step.
 template <class V>
-FASTCROP_INLINE Softplus<V> softplus(const V& z) {
-  const V e = exp2(abs(z) * -kLog2E);
-  const V log1p_over_e = polynomial(e, {0.999999806f, -0.499974053f, 0.332754791f, -0.244954596f,
-                                        0.177452329f, -0.107681594f, 0.0440895475f, -0.00853918483f});
-  return {at_least(z, 0.0f) + e * log1p_over_e, where_positive(z, 1.0f, e) / (e + 1.0f)};
+FASTCROP_INLINE V exp(const V& x) {
+  const V e = exp_of_minus_abs(x);
+  return where_positive(x, 1.0f / e, e);
+}
+
+// max(z, 0) + log1p(e), for e = exp(-|z|): this form neither overflows nor loses a tiny step.
+template <class V>
+FASTCROP_INLINE V softplus(const V& z, const V& e) {
+  const V s = e / (e + 2.0f);  // log1p(e) = 2 atanh(s), whose series is short
+  return at_least(z, 0.0f) + s * polynomial(s * s, {1.99999967f, 0.66676003f, 0.395894593f, 0.342260626f});
+}
+
+template <class V>
+FASTCROP_INLINE V softplus_slope(const V& z, const V& e) {
+  return where_positive(z, 1.0f, e) / (e + 1.0f);
 }
 
 }  // namespace fastcrop

@@ -104,8 +104,8 @@ struct Lanes {
     return map([](Register x) { return Register(RegisterBits(x) & 0x7fffffffu); }, a);
   }
 
-  friend FASTCROP_INLINE Lanes low_bits_as_exponent(const Lanes& a) {
-    return map([](Register x) { return Register(RegisterBits(x) << 23); }, a);
+  friend FASTCROP_INLINE Lanes add_low_bits_to_exponent(const Lanes& a, const Lanes& bits) {
+    return map([](Register x, Register n) { return Register(RegisterBits(x) + (RegisterBits(n) << 23)); }, a, bits);
   }
 };
 

@@ -15,14 +15,14 @@ struct Problem {
   int64_t projection_width, groups, workers;
   const float* x;           // (batch, H, W, D)
   const float* projection;  // (batch, H, W, 4, projection_width): low-rank step, B, C
-  const float* parameters;  // (4, blocks, rank + 2 + states, kBlock): step weights, bias, skip, A
-  float* y;                 // like x
+  const float *dt_weight, *dt_bias, *A_logs, *Ds;
+  float* y;  // like x
   // Backward only:
   const float* dy;
-  const float* dt_weight;  // (4, D, rank), both padded to kBlock
+  const float* padded_dt_weight;  // (4, D, rank), both rounded up to kBlock
   float* dx;
   float* d_projection;  // (groups, *projection's shape)
-  float* d_parameters;  // (workers, *parameters' shape), zeroed
+  float* d_parameters;  // (workers, 4, blocks, a table's rows, kBlock), zeroed
 };
 
 namespace {
@@ -32,12 +32,13 @@ constexpr int kProductRows = 2 * kWideSteps;  // eight accumulators keep both mu
 constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
-// Calls emit(i, sum over j < depth of scalar(i, j) * vector(j)) for i below `rows`, rounded up.
+// Calls emit(i, start + sum over j < depth of scalar(i, j) * vector(j)) for i below `rows`, rounded up.
 template <class Scalar, class Vector, class Emit>
-FASTCROP_INLINE void multiply(int rows, int depth, Scalar scalar, Vector vector, Emit emit) {
+FASTCROP_INLINE void multiply(int rows, int depth, const Block& start, Scalar scalar, Vector vector,
+                              Emit emit) {
   for (int first = 0; first < rows; first += kProductRows) {
     Block sums[kProductRows];
-    FASTCROP_UNROLL for (Block& sum : sums) sum = 0.0f;
+    FASTCROP_UNROLL for (Block& sum : sums) sum = start;
     for (int j = 0; j < depth; ++j) {
       const Block column = vector(j);
       FASTCROP_UNROLL for (int i = 0; i < kProductRows; ++i) sums[i] += column * scalar(first + i, j);
@@ -63,10 +64,8 @@ class Walker {
   void for_each_walk(Visit visit) {
     const int64_t items = p.batch * p.groups;
     for (int64_t item = items * worker / p.workers; item < items * (worker + 1) / p.workers; ++item) {
-      image = item / p.groups;
-      group = item % p.groups;
-      first_block = blocks * group / p.groups;
-      end_block = blocks * (group + 1) / p.groups;
+      image = item % p.batch;
+      if (item / p.batch != group) enter_group(item / p.batch);
       for (direction = 0; direction < 4; ++direction) visit();
     }
   }
@@ -76,13 +75,12 @@ class Walker {
     for (int64_t start = 0; start < length; start += kChunk) {
       enter_chunk(start, start + kChunk);
       for (int64_t block = first_block; block < end_block; ++block) {
-        enter_block<false>(block, p.x, p.y);
-        Block y[kChunk];
-        const Block skip = parameter(block, rank + 1);
-        for (int t = 0; t < chunk.steps; ++t) y[t] = skip * x[t];
         Block* h = &carried[(block - first_block) * states];
-        for (int n = 0; n < states; ++n) h[n] = chunk.advance(h[n], A(block, n), coefficients(n), y);
-        merge_into(p.y, block, y);
+        if (states == 1 && live_channels(block) == kBlock && count == chunk.steps) {
+          scan_one_state(block, *h);
+        } else {
+          scan(block, h);
+        }
       }
     }
   }
@@ -106,44 +104,67 @@ class Walker {
   const int worker, rank, states, pitch;
   const int64_t length, blocks;
 
-  int64_t image, group, first_block, end_block;
+  int64_t image, group = -1, first_block, end_block;
   int direction;
+  std::vector<Block> tables;       // (direction, block, row): the step's weights and bias, the skip, A
   std::vector<Block> carried;      // (block, state): h going forward, its gradient going back
   std::vector<Block> checkpoints;  // (chunk, block, state): h entering each chunk
 
   int count;  // the chunk's real steps; the rest, past the sequence's end, have x = dy = 0
-  int64_t pixels[kChunk], upcoming[kChunk];
-  std::vector<float> rows, d_rows;       // (step, pitch): the chunk's projection
-  std::vector<Register> d_coefficients;  // (B and C's states, step)
+  int64_t pixels[kChunk];
+  int64_t offsets[kChunk], upcoming[kChunk];  // in a map, of this chunk and the next
+  std::vector<float> rows, d_rows;            // (step, pitch): the chunk's projection
+  std::vector<Register> d_coefficients;       // (B and C's states, step)
   Chunk chunk;
   Block x[kChunk], slope[kChunk];
 
   int64_t group_states() const { return (end_block - first_block) * states; }
-  int64_t parameter_offset(int64_t block) const {
-    return (direction * blocks + block) * (rank + 2 + states) * kBlock;
+  int table_rows() const { return rank + 2 + states; }
+  const Block* table(int64_t block) const {
+    return &tables[(direction * (end_block - first_block) + block - first_block) * table_rows()];
   }
-  FASTCROP_INLINE Block parameter(int64_t block, int row) const {
-    return Block::load(p.parameters + parameter_offset(block) + row * kBlock);
-  }
+  FASTCROP_INLINE Block parameter(int64_t block, int row) const { return table(block)[row]; }
   FASTCROP_INLINE Block A(int64_t block, int n) const { return parameter(block, rank + 2 + n); }
   Coefficients coefficients(int n) const { return {&rows[rank + n], &rows[rank + states + n], pitch}; }
-  int64_t projection_offset(int t) const { return (pixels[t] * 4 + direction) * p.projection_width; }
+  int64_t projection_offset(int64_t pixel) const { return (pixel * 4 + direction) * p.projection_width; }
 
-  static FASTCROP_INLINE void copy_quads(float* target, const float* source, int64_t floats) {
-    for (int64_t i = 0; i < floats; i += 4) std::memcpy(target + i, source + i, 4 * sizeof(float));
+  // Lays the group's parameters out with channels along the lanes.
+  void enter_group(int64_t index) {
+    group = index;
+    first_block = blocks * group / p.groups;
+    end_block = blocks * (group + 1) / p.groups;
+    tables.assign(4 * (end_block - first_block) * table_rows(), 0.0f);
+    Block* target = tables.data();
+    for (int k = 0; k < 4; ++k) {
+      for (int64_t block = first_block; block < end_block; ++block, target += table_rows()) {
+        for (int lane = 0; lane < live_channels(block); ++lane) {
+          const int64_t channel = k * p.channels + block * kBlock + lane;
+          float* column = reinterpret_cast<float*>(target) + lane;
+          for (int r = 0; r < rank; ++r) column[r * kBlock] = p.dt_weight[channel * rank + r];
+          column[rank * kBlock] = p.dt_bias[channel];
+          column[(rank + 1) * kBlock] = p.Ds[channel];
+          for (int n = 0; n < states; ++n) column[(rank + 2 + n) * kBlock] = p.A_logs[channel * states + n];
+        }
+        for (int row = rank + 2; row < table_rows(); ++row) target[row] = 0.0f - exp(target[row]);
+      }
+    }
   }
 
   // The pixels of the chunk at `start`; steps outside the sequence repeat a pixel inside it.
   void locate(int64_t start, int64_t* found) const {
+    // A row direction is one line through every pixel.
     const bool by_column = direction & 1, reversed = direction & 2;
-    int64_t step = std::clamp<int64_t>(start, 0, length - 1), row = step % p.height, column = step / p.height;
-    for (int t = 0; t < kChunk; ++t) {
-      const int64_t pixel = by_column ? row * p.width + column : step;
-      found[t] = image * length + (reversed ? length - 1 - pixel : pixel);
-      if (step + 1 == length) continue;
-      ++step;
-      if (++row == p.height) row = 0, ++column;
+    const int64_t line_length = by_column ? p.height : length, stride = by_column ? p.width : 1;
+    const int64_t origin = image * length + (reversed ? length - 1 : 0), sign = reversed ? -1 : 1;
+    const int64_t first = std::clamp<int64_t>(start, 0, length - 1),
+                  real = std::min<int64_t>(kChunk, length - first);
+    int64_t line = first / line_length, position = first % line_length;
+    for (int t = 0; t < real; ++line, position = 0) {
+      const int end = std::min(real, t + line_length - position);
+      for (int64_t pixel = origin + sign * (line + position * stride); t < end; ++t, pixel += sign * stride)
+        found[t] = pixel;
     }
+    std::fill(found + real, found + kChunk, origin);
   }
 
   void enter_chunk(int64_t start, int64_t next_start) {
@@ -151,66 +172,103 @@ class Walker {
     chunk.steps = round_up(count, kProductRows);
     locate(start, pixels);
     locate(next_start, upcoming);
+    for (int t = 0; t < kChunk; ++t) {
+      const float* row = p.projection + projection_offset(upcoming[t]);
+      for (int i = 0; i < p.projection_width; i += kBlock) __builtin_prefetch(row + i, 0, 2);
+      offsets[t] = pixels[t] * p.channels;
+      upcoming[t] *= p.channels;
+    }
     for (int t = 0; t < count; ++t) {
-      copy_quads(&rows[t * pitch], p.projection + projection_offset(t), p.projection_width);
+      std::copy_n(p.projection + projection_offset(pixels[t]), p.projection_width, &rows[t * pitch]);
     }
     std::fill(rows.begin() + count * pitch, rows.begin() + chunk.steps * pitch, 0.0f);
   }
 
   int live_channels(int64_t block) const { return std::min<int64_t>(kBlock, p.channels - block * kBlock); }
 
-  FASTCROP_INLINE void gather(const float* map, int64_t block, Block* values) const {
-    const int live = live_channels(block);
-    const int64_t stride = p.channels;
+  // Calls take(t, the block's channels of `map` at step t) for each of the chunk's steps.
+  template <class Take>
+  FASTCROP_INLINE void gather(const float* map, int64_t block, Take take) const {
+    const int live = live_channels(block), real = count, padded = chunk.steps;
     map += block * kBlock;
     if (live == kBlock) {
-      for (int t = 0; t < count; ++t) values[t] = Block::load(map + pixels[t] * stride);
+      for (int t = 0; t < real; ++t) take(t, Block::load(map + offsets[t]));
     } else {
-      std::fill_n(values, count, 0.0f);
-      for (int t = 0; t < count; ++t) std::memcpy(values[t].part, map + pixels[t] * stride, live * sizeof(float));
+      float staged[kBlock] = {};
+      for (int t = 0; t < real; ++t) take(t, Block::load(std::copy_n(map + offsets[t], live, staged) - live));
     }
-    std::fill(values + count, values + chunk.steps, 0.0f);
+    for (int t = real; t < padded; ++t) take(t, 0.0f);
   }
 
-  // The first direction writes the map and the others add to it.
-  FASTCROP_INLINE void merge_into(float* map, int64_t block, Block* values) const {
-    if (direction > 0) {
-      Block earlier[kChunk];
-      gather(map, block, earlier);
-      for (int t = 0; t < count; ++t) values[t] += earlier[t];
-    }
-    const int live = live_channels(block);
-    const int64_t stride = p.channels;
+  // The same for a sum over directions, to which the first has nothing to add.
+  template <class Take>
+  FASTCROP_INLINE void gather_sum(const float* map, int64_t block, Take take) const {
+    if (direction > 0) return gather(map, block, take);
+    for (int t = 0, end = chunk.steps; t < end; ++t) take(t, 0.0f);
+  }
+
+  FASTCROP_INLINE void scatter(float* map, int64_t block, const Block* values) const {
+    const int live = live_channels(block), real = count;
     map += block * kBlock;
-    for (int t = 0, end = count; t < end; ++t) {
-      if (live == kBlock) {
-        values[t].store(map + pixels[t] * stride);
-      } else {
-        std::memcpy(map + pixels[t] * stride, values[t].part, live * sizeof(float));
-      }
+    if (live == kBlock) {
+      for (int t = 0; t < real; ++t) values[t].store(map + offsets[t]);
+    } else {
+      for (int t = 0; t < real; ++t) std::memcpy(map + offsets[t], values[t].part, live * sizeof(float));
     }
   }
 
-  // Computes the block's steps, and meanwhile fetches its part of `maps` for the next chunk.
+  // Fills chunk.dt, and meanwhile fetches the block's part of `maps` for the next chunk.
   template <bool kWithSlope, class... Maps>
-  void enter_block(int64_t block, Maps... maps) {
-    gather(p.x, block, x);
-    const float* weights = p.parameters + parameter_offset(block);
+  void compute_steps(int64_t block, Maps... maps) {
+    const Block* weights = table(block);
     const float* low_rank = rows.data();
-    const Block bias = parameter(block, rank);
     multiply(
-        chunk.steps, rank, [&](int t, int r) { return low_rank[t * pitch + r]; },
-        [&](int r) { return Block::load(weights + r * kBlock); },
-        [&](int t, const Block& delta) { chunk.dt[t] = delta + bias; });
+        chunk.steps, rank, parameter(block, rank), [&](int t, int r) { return low_rank[t * pitch + r]; },
+        [&](int r) { return weights[r]; }, [&](int t, const Block& delta) { chunk.dt[t] = delta; });
     for (int t = 0, end = chunk.steps; t < end; t += kWideSteps) {
       FASTCROP_UNROLL for (int i = t; i < t + kWideSteps; ++i) {
-        (__builtin_prefetch(maps + upcoming[i] * p.channels + block * kBlock, 0, 2), ...);
+        (__builtin_prefetch(maps + block * kBlock + upcoming[i], 0, 2), ...);
       }
-      const Softplus<Wide> step = softplus(Wide::load(chunk.dt + t));
-      step.value.store(chunk.dt + t);
-      (step.value * Wide::load(x + t)).store(chunk.dt_x + t);
-      if (kWithSlope) step.slope.store(slope + t);
+      exp_of_minus_abs(Wide::load(chunk.dt + t)).store(slope + t);
     }
+    // In one loop the dependency chain would be too long for the processor to overlap iterations.
+    for (int t = 0, end = chunk.steps; t < end; t += kWideSteps) {
+      const Wide z = Wide::load(chunk.dt + t), e = Wide::load(slope + t);
+      softplus(z, e).store(chunk.dt + t);
+      if (kWithSlope) softplus_slope(z, e).store(slope + t);
+    }
+  }
+
+  void gather_input(int64_t block) {
+    gather(p.x, block, [&](int t, const Block& value) { x[t] = value, chunk.dt_x[t] = chunk.dt[t] * value; });
+  }
+
+  void scan(int64_t block, Block* h) {
+    compute_steps<false>(block, p.x, p.y);
+    gather_input(block);
+    Block y[kChunk];
+    const Block skip = parameter(block, rank + 1);
+    gather_sum(p.y, block, [&](int t, const Block& sum) { y[t] = sum + skip * x[t]; });
+    for (int n = 0; n < states; ++n) h[n] = chunk.advance(h[n], A(block, n), coefficients(n), y);
+    scatter(p.y, block, y);
+  }
+
+  // One state is so little arithmetic that separate passes over x and y would take a third of the time.
+  void scan_one_state(int64_t block, Block& state) {
+    compute_steps<false>(block, p.x, p.y);
+    const float* input = p.x + block * kBlock;
+    float* output = p.y + block * kBlock;
+    const Coefficients at = coefficients(0);
+    const Block skip = parameter(block, rank + 1);
+    const bool first = direction == 0;
+    Block h = state;
+    chunk.for_each_decay(A(block, 0), [&](int t, const Block& decay) {
+      const int64_t offset = offsets[t];
+      const Block x = Block::load(input + offset), sum = first ? 0.0f : Block::load(output + offset);
+      h = decay * h + chunk.dt[t] * x * at.B[t * at.stride];
+      (sum + skip * x + h * at.C[t * at.stride]).store(output + offset);
+    });
+    state = h;
   }
 
   void record_checkpoints() {
@@ -220,7 +278,8 @@ class Walker {
     for (int64_t index = 0; index + 1 < chunks; ++index) {
       enter_chunk(index * kChunk, (index + 1) * kChunk);
       for (int64_t block = first_block; block < end_block; ++block) {
-        enter_block<false>(block, p.x);
+        compute_steps<false>(block, p.x);
+        gather_input(block);
         Block* h = &checkpoints[index * group_states() + (block - first_block) * states];
         Block* next = h + group_states();
         for (int n = 0; n < states; ++n) next[n] = chunk.advance(h[n], A(block, n), coefficients(n), nullptr);
@@ -229,33 +288,34 @@ class Walker {
   }
 
   void add_parameter_gradient(int64_t block, int row, const Block& gradient) const {
-    const int64_t per_worker = 4 * blocks * (rank + 2 + states) * kBlock;
-    float* target = p.d_parameters + worker * per_worker + parameter_offset(block) + row * kBlock;
+    float* target =
+        p.d_parameters + (((worker * 4 + direction) * blocks + block) * table_rows() + row) * kBlock;
     (Block::load(target) + gradient).store(target);
   }
 
   void differentiate(int64_t block, const Block* h) {
-    enter_block<true>(block, p.x, p.dy, p.dx);
+    compute_steps<true>(block, p.x, p.dy, p.dx);
+    gather_input(block);
     ChunkGradients grads;
-    gather(p.dy, block, grads.dy);
+    gather(p.dy, block, [&](int t, const Block& value) { grads.dy[t] = value; });
     std::fill_n(grads.d_dt, chunk.steps, 0.0f);
     std::fill_n(grads.d_dt_x, chunk.steps, 0.0f);
     for (int n = 0; n < states; ++n) {
       Block dA = 0.0f;
-      grads.add_state(chunk, h[n], A(block, n), coefficients(n), carried[(block - first_block) * states + n], dA,
-                      &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk]);
-      add_parameter_gradient(block, rank + 2 + n, dA);
+      grads.add_state(chunk, h[n], A(block, n), coefficients(n), carried[(block - first_block) * states + n],
+                      dA, &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk]);
+      add_parameter_gradient(block, rank + 2 + n, dA * A(block, n));
     }
 
     Block d_delta[kChunk], dx[kChunk], d_bias = 0.0f, d_skip = 0.0f;
     const Block skip = parameter(block, rank + 1);
-    for (int t = 0; t < chunk.steps; ++t) {
+    gather_sum(p.dx, block, [&](int t, const Block& sum) {
       d_delta[t] = (grads.d_dt[t] + grads.d_dt_x[t] * x[t]) * slope[t];
-      dx[t] = grads.d_dt_x[t] * chunk.dt[t] + skip * grads.dy[t];
+      dx[t] = sum + grads.d_dt_x[t] * chunk.dt[t] + skip * grads.dy[t];
       d_bias += d_delta[t];
       d_skip += grads.dy[t] * x[t];
-    }
-    merge_into(p.dx, block, dx);
+    });
+    scatter(p.dx, block, dx);
     add_parameter_gradient(block, rank, d_bias);
     add_parameter_gradient(block, rank + 1, d_skip);
     differentiate_step_projection(block, d_delta);
@@ -264,21 +324,24 @@ class Walker {
   void differentiate_step_projection(int64_t block, const Block* d_delta) {
     const float* low_rank = rows.data();
     multiply(
-        rank, count, [&](int r, int t) { return low_rank[t * pitch + r]; }, [&](int t) { return d_delta[t]; },
+        rank, count, 0.0f, [&](int r, int t) { return low_rank[t * pitch + r]; },
+        [&](int t) { return d_delta[t]; },
         [&](int r, const Block& sum) {
           if (r < rank) add_parameter_gradient(block, r, sum);
         });
 
     // Here the lanes run along the rank, so the sum over channels needs no shuffle.
     const int64_t padded_rank = round_up(rank, kBlock);
-    const float* weights = p.dt_weight + (direction * blocks + block) * kBlock * padded_rank;
+    const float* weights = p.padded_dt_weight + (direction * blocks + block) * kBlock * padded_rank;
     const float* scalars = reinterpret_cast<const float*>(d_delta);
     for (int r = 0; r < rank; r += kBlock) {
       float* target = d_rows.data() + r;
       multiply(
-          chunk.steps, live_channels(block), [&](int t, int d) { return scalars[t * kBlock + d]; },
+          chunk.steps, live_channels(block), 0.0f, [&](int t, int d) { return scalars[t * kBlock + d]; },
           [&](int d) { return Block::load(weights + d * padded_rank + r); },
-          [&](int t, const Block& sum) { (Block::load(target + t * pitch) + sum).store(target + t * pitch); });
+          [&](int t, const Block& sum) {
+            (Block::load(target + t * pitch) + sum).store(target + t * pitch);
+          });
     }
   }
 
@@ -289,7 +352,7 @@ class Walker {
       for (int n = 0; n < 2 * states; ++n) row[rank + n] = total(d_coefficients[n * kChunk + t]);
     }
     for (int t = 0; t < count; ++t) {
-      copy_quads(partial + projection_offset(t), &d_rows[t * pitch], p.projection_width);
+      std::copy_n(&d_rows[t * pitch], p.projection_width, partial + projection_offset(pixels[t]));
     }
   }
 };

@@ -1,18 +1,20 @@
 """VMamba-T (s1l8) as a whole, forward and as a classifier's forward and backward pass."""
 
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import record_function
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastcrop.bench import vmamba_peer
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
 from fastcrop.bench.ss2d import forward_flops
-from fastcrop.bench.timing import profiling
-from fastcrop.ops.ss2d import backends
+from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.training import create_model
 
 TITLE = "VMamba-T"
@@ -51,7 +53,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             peers,
             moved_bytes=images.nbytes + passes * sum(parameter.nbytes for parameter in model.parameters()),
             flops=passes * _forward_flops(images),
-            remark=None if settings.on_gpu else partial(_share_of_cores, ours),
+            remark=None if settings.on_gpu or backward else partial(_share_of_cores, ours),
         )
 
 
@@ -68,9 +70,20 @@ def _forward_flops(images: Tensor) -> int:
 
 
 def _share_of_cores(work: Callable[[], Tensor]) -> str:
-    with profiling() as recording, record_function("whole"):
-        for _ in range(3):
-            work()
-    times = {event.key: event.cpu_time_total for event in recording.key_averages()}
-    cores = times["fastcrop::ss2d"] + times.get("fastcrop::ss2d_backward", 0)
-    return f"the SS2D cores take {cores / times['whole']:.1%} of fastcrop's time"
+    """Timed in place, where the cores meet the caches as the other layers leave them."""
+    in_cores: list[float] = []
+
+    def timed(*args: Any, **options: Any) -> Tensor:
+        start = time.perf_counter()
+        output = ss2d(*args, **options)
+        in_cores.append(time.perf_counter() - start)
+        return output
+
+    def share() -> float:
+        in_cores.clear()
+        start = time.perf_counter()
+        work()
+        return sum(in_cores) / (time.perf_counter() - start)
+
+    with mock.patch("fastcrop.nn.ss2d.ss2d", timed):
+        return f"the SS2D cores take {statistics.median(share() for _ in range(5)):.1%} of fastcrop's time"

@@ -50,11 +50,6 @@ def replay_seconds(work: Work, device: torch.device, budget: float) -> float:
     return median_seconds(graph.replay, device, budget)
 
 
-def profiling(*, memory: bool = False) -> profile:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
-    return profile(profile_memory=memory, use_kineto=True)
-
-
 def peak_bytes(work: Work, device: torch.device) -> int:
     """The most memory that the work holds at once in tensors, beyond what was held before it."""
     if device.type == "cuda":
@@ -62,7 +57,8 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
-    with profiling(memory=True) as recording:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
+    with profile(profile_memory=True, use_kineto=True) as recording:
         work()
     assert recording.kineto_results is not None
     changes = [

@@ -35,4 +35,7 @@ def check_tensor(
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
     if len(actual) != len(expected):
         return False
-    return all(isinstance(want, str) or got == want for got, want in zip(actual, expected, strict=True))
+    for got, want in zip(actual, expected, strict=True):
+        if not isinstance(want, str) and got != want:
+            return False
+    return True

@@ -153,8 +153,8 @@ def states_at(ptr: tl.tensor, walk: Walk, S: Sizes) -> tuple:
 def load_step(inputs: Inputs, walk: Walk, t: tl.tensor, S: Sizes) -> tuple:
     """x, the low-rank step, B and C at step t."""
     rows = inputs.projection + walk.row_start + t * walk.row_stride
-    # Whole 16-byte pieces load faster; what they hold past R meets zero weights.
-    UNIT: tl.constexpr = 128 // inputs.projection.dtype.element_ty.primitive_bitwidth
+    # Whole pieces of up to 8 load faster; what they hold past R meets zero weights.
+    UNIT: tl.constexpr = 8 if S.P % 8 == 0 else 2 - S.P % 2
     rank = tl.arange(0, S.BLOCK_R)[None, :]
     low_rank = tl.load(rows[:, None] + rank, rank < (S.R + UNIT - 1) // UNIT * UNIT, 0.0)
     B_pointers = rows[None, :, None] + S.R + walk.state

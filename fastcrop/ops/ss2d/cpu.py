@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ cpu_library()  # a missing library makes this backend fail to load
 
 BLOCK = 16  # kBlock
 _SIZES = "batch height width channels rank states projection_width groups workers"
-_POINTERS = "x projection parameters y dy dt_weight dx d_projection d_parameters"
+_POINTERS = "x projection dt_weight dt_bias A_logs Ds y dy padded_dt_weight dx d_projection d_parameters"
 
 
 class Problem(ctypes.Structure):
@@ -22,80 +23,52 @@ class Problem(ctypes.Structure):
     ]
 
 
-def _sizes(x: Tensor, projection: Tensor, dt_weight: Tensor, A_logs: Tensor) -> dict[str, int]:
+def _describe(
+    x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor
+) -> dict[str, Any]:
+    """The fields that both passes need."""
     batch, height, width, channels = x.shape
-    threads = torch.get_num_threads()
+    threads, blocks = torch.get_num_threads(), -(-channels // BLOCK)
     # Split each image's channels only as far as it takes to give every thread an equal share.
-    groups = 1 if batch >= 8 * threads else min(threads // math.gcd(batch, threads), -(-channels // BLOCK))
-    return {
-        "batch": batch,
-        "height": height,
-        "width": width,
-        "channels": channels,
-        "rank": dt_weight.shape[-1],
-        "states": A_logs.shape[-1],
-        "projection_width": projection.shape[-1],
-        "groups": groups,
-        "workers": min(threads, batch * groups),
-    }
-
-
-def _by_block(dt_weight: Tensor, dt_bias: Tensor, A: Tensor, Ds: Tensor) -> Tensor:
-    """Every parameter of a block of channels side by side: (4, blocks, R + 2 + N, BLOCK)."""
-    channels = dt_weight.shape[1]
-    table = torch.cat([dt_weight, dt_bias[..., None], Ds.view(4, -1, 1), A.view(4, channels, -1)], dim=-1)
-    if channels % BLOCK:
-        table = F.pad(table, (0, 0, 0, -channels % BLOCK))
-    return table.unflatten(1, (-1, BLOCK)).mT.contiguous()
-
-
-def forward(
-    x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, y: Tensor
-) -> None:
-    merged = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
-    call_cpu(
-        "ss2d_forward",
-        Problem,
-        **_sizes(x, projection, dt_weight, A_logs),
+    groups = 1 if batch >= 8 * threads else min(threads // math.gcd(batch, threads), blocks)
+    return dict(
+        batch=batch,
+        height=height,
+        width=width,
+        channels=channels,
+        rank=dt_weight.shape[-1],
+        states=A_logs.shape[-1],
+        projection_width=projection.shape[-1],
+        groups=groups,
+        workers=min(threads, batch * groups),
         x=x.float(),
         projection=projection.float(),
-        parameters=_by_block(dt_weight, dt_bias, -A_logs.exp(), Ds),
-        y=merged,
+        dt_weight=dt_weight,
+        dt_bias=dt_bias,
+        A_logs=A_logs,
+        Ds=Ds,
     )
+
+
+def forward(*tensors: Tensor) -> None:
+    *inputs, y = tensors
+    merged = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
+    call_cpu("ss2d_forward", Problem, **_describe(*inputs), y=merged)
     y.copy_(merged)
 
 
-def backward(
-    x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, dy: Tensor
-) -> tuple[Tensor, ...]:
-    sizes = _sizes(x, projection, dt_weight, A_logs)
-    channels, rank, states = sizes["channels"], sizes["rank"], sizes["states"]
-    A = -A_logs.exp()
-    parameters = _by_block(dt_weight, dt_bias, A, Ds)
-    dx = parameters.new_empty(x.shape)
-    d_projection = parameters.new_empty(sizes["groups"], *projection.shape)
-    d_parameters = parameters.new_zeros(sizes["workers"], *parameters.shape)
-    call_cpu(
-        "ss2d_backward",
-        Problem,
-        **sizes,
-        x=x.float(),
-        projection=projection.float(),
-        parameters=parameters,
-        dy=dy.float(),
-        dt_weight=F.pad(dt_weight, (0, -rank % BLOCK, 0, -channels % BLOCK)),
-        dx=dx,
-        d_projection=d_projection,
-        d_parameters=d_parameters,
-    )
-    table = d_parameters.sum(0).mT.flatten(1, 2)[:, :channels]
-    d_weight, d_bias, dDs, dA = table.split([rank, 1, 1, states], dim=-1)
-    d_projection = d_projection.sum(0) if sizes["groups"] > 1 else d_projection[0]
-    return (
-        dx.to(x.dtype),
-        d_projection.to(x.dtype),
-        d_weight,
-        d_bias[..., 0],
-        dA.flatten(0, 1) * A,
-        dDs.flatten(),
-    )
+def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+    x, projection, dt_weight, *_, dy = tensors
+    problem = _describe(*tensors[:-1])
+    channels, groups = problem["channels"], problem["groups"]
+    table_rows = [problem["rank"], 1, 1, problem["states"]]
+    padded = F.pad(dt_weight, (0, -problem["rank"] % BLOCK, 0, -channels % BLOCK))
+    dx, d_projection = padded.new_empty(x.shape), padded.new_empty(groups, *projection.shape)
+    d_parameters = padded.new_zeros(problem["workers"], 4, padded.shape[1] // BLOCK, sum(table_rows), BLOCK)
+    outputs = {"dx": dx, "d_projection": d_projection, "d_parameters": d_parameters}
+    call_cpu("ss2d_backward", Problem, **problem, **outputs, dy=dy.float(), padded_dt_weight=padded)
+
+    by_channel = d_parameters.sum(0).mT.flatten(1, 2)[:, :channels]
+    d_weight, d_bias, dDs, dA_logs = by_channel.split(table_rows, dim=-1)
+    d_projection = (d_projection.sum(0) if groups > 1 else d_projection[0]).to(x.dtype)
+    return dx.to(x.dtype), d_projection, d_weight, d_bias[..., 0], dA_logs.flatten(0, 1), dDs.flatten()

@@ -53,7 +53,9 @@ def ss2d(
         (batch, H, W, D) in x's dtype, but float32 for float16, whose range the sum can exceed.
     """
     parameters = x_proj_weight, dt_projs_weight, dt_projs_bias, A_logs, Ds
-    _check_arguments(x, *parameters)
+    check_tensor("x", x)
+    if not all(isinstance(parameter, Tensor) for parameter in parameters):
+        _check_arguments(x, *parameters)  # otherwise left to the operator, where exported graphs start
     check_backend(backend)
     return _operator(follow_autocast(x).contiguous(), *parameters, backend)[0]
 
@@ -76,8 +78,8 @@ def _check_arguments(
 
 
 def _padded_width(x: Tensor, x_proj_weight: Tensor) -> int:
-    """Numbers in one direction's projection of a pixel, padded to 16 bytes for vector loads."""
-    unit = 16 // x.element_size()
+    """Numbers in one direction's projection of a pixel, padded in 16 bits as tensor cores need."""
+    unit = 8 if x.element_size() == 2 else 1
     return (x_proj_weight.shape[1] + unit - 1) // unit * unit
 
 
@@ -101,7 +103,9 @@ def _projection_shape(x: Tensor, x_proj_weight: Tensor) -> tuple[int, ...]:
     return *x.shape[:3], 4, _padded_width(x, x_proj_weight)
 
 
-def _empty_outputs(x: Tensor, x_proj_weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    x, x_proj_weight, *parameters, _ = arguments
+    _check_arguments(x, x_proj_weight, *parameters)
     return x.new_empty(x.shape, dtype=_output_dtype(x)), x.new_empty(_projection_shape(x, x_proj_weight))
 
 
@@ -114,8 +118,7 @@ def _forward(
     Ds: Tensor,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    _check_arguments(x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds)  # exported graphs start here
-    y, projection = _empty_outputs(x, x_proj_weight)
+    y, projection = _empty_outputs(x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds, backend)
     if x.numel() == 0:
         return y, projection.zero_()
     x = x.contiguous()
