@@ -1,7 +1,9 @@
 """Fused kernels for vision-Mamba models."""
 
+from fastcrop import nn
 from fastcrop.ops.attention import biased_attention
+from fastcrop.ops.selective_scan import selective_scan
 from fastcrop.ops.ss2d import ss2d
 
 __version__ = "0.1.0"
-__all__ = ["biased_attention", "ss2d"]
+__all__ = ["biased_attention", "selective_scan", "ss2d"]

@@ -60,3 +60,30 @@ def attention_inputs(
         "v": split_heads(keys, value_size),
         "prior": (0.01 + torch.rand(batch, keys, generator=generator)).to(device),
     }
+
+
+def scan_inputs(
+    batch: int,
+    dim: int,
+    length: int,
+    states: int,
+    groups: int = 1,
+    *,
+    gated: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """For `delta_softplus=True`. A, D and the bias stay fp32."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    inputs = {name: noise(batch, dim, length).to(dtype) for name in ["u", "delta", *["z"] * gated]}
+    inputs |= {name: noise(batch, groups, states, length).to(dtype) for name in "BC"}
+    return inputs | {
+        "A": -(0.5 * noise(dim, states)).exp(),
+        "D": 0.1 * noise(dim),
+        "delta_bias": noise(dim) - 2,
+    }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_STATES = 256
 
 
 def check_tensor(
@@ -30,6 +31,12 @@ def check_tensor(
     if shape is not None and not _fits(tensor.shape, shape):
         expected = ", ".join(str(size) for size in shape)
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(tensor.shape)}")
+
+
+def check_states(name: str, A: Tensor) -> int:
+    if not 1 <= (states := A.shape[-1]) <= MAX_STATES:
+        raise ValueError(f"{name} must have 1 to {MAX_STATES} states (its last size), got {states}")
+    return states
 
 
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:

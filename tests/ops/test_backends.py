@@ -32,7 +32,7 @@ def toy(monkeypatch, request):
 
 def test_the_backend_follows_the_tensor():
     assert ss2d_backends.candidates(CPU, torch.float32) == ["cpu", "reference"]
-    assert ss2d_backends.candidates(GPU, torch.bfloat16) == ["triton", "reference"]
+    assert ss2d_backends.candidates(GPU, torch.bfloat16) == ["triton", "cuda", "reference"]
     assert ss2d_backends.candidates(torch.device("mps"), torch.float32) == ["reference"]
     assert ss2d_backends.candidates(CPU, torch.float64) == ["reference"]
 
@@ -56,7 +56,7 @@ def test_an_unknown_backend_is_named(monkeypatch):
     ("asked", "dtype", "reason"),
     [
         ("triton", torch.float32, "takes GPU tensors"),
-        ("cuda", torch.float32, "cuda"),
+        ("cuda", torch.float32, "takes GPU tensors"),
         ("cpu", torch.float64, "float64"),
     ],
 )

@@ -20,6 +20,7 @@ from fastcrop.reference.attention import as_4d
 backends = Backends(
     "biased_attention",
     triton="fastcrop.triton_kernels.attention.launch",
+    cuda="fastcrop.ops.attention.cuda",
     cpu="fastcrop.ops.attention.cpu",
     reference="fastcrop.ops.attention.reference",
 )
@@ -50,7 +51,7 @@ def biased_attention(
         log_prior: the prior's logarithm, in its place; -inf excludes a key.
         dropout_p: the chance of dropping each weight. Pass 0 when evaluating.
         scale: 1 / √size by default.
-        backend: "triton", "cpu" or "reference"; by default it follows q's device.
+        backend: "triton", "cuda", "cpu" or "reference"; by default it follows q's device.
 
     Returns:
         (batch, heads, queries, value size) in q's dtype, laid out so that

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from fastcrop.ops.autocast import follow_autocast, without_autocast
 from fastcrop.ops.backends import Backends, check_backend
-from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.checks import check_states, check_tensor
 from fastcrop.ops.registration import register_operator
-
-MAX_STATES = 256
 
 backends = Backends(
     "ss2d",
     triton="fastcrop.triton_kernels.ss2d.launch",
+    cuda="fastcrop.ops.ss2d.cuda",
     cpu="fastcrop.ops.ss2d.cpu",
     reference="fastcrop.ops.ss2d.reference",
 )
@@ -47,7 +46,7 @@ def ss2d(
         dt_projs_bias: (4, D).
         A_logs: (4D, N), with N from 1 to 256.
         Ds: (4D,).
-        backend: "triton", "cpu" or "reference"; by default it follows x's device.
+        backend: "triton", "cuda", "cpu" or "reference"; by default it follows x's device.
 
     Returns:
         (batch, H, W, D) in x's dtype, but float32 for float16, whose range the sum can exceed.
@@ -67,9 +66,7 @@ def _check_arguments(
     channels, device = x.shape[-1], x.device
     check_tensor("dt_projs_weight", dt_weight, (4, channels, "R"), device=device)
     check_tensor("A_logs", A_logs, (4 * channels, "N"), device=device)
-    rank, states = dt_weight.shape[-1], A_logs.shape[-1]
-    if not 1 <= states <= MAX_STATES:
-        raise ValueError(f"A_logs must have 1 to {MAX_STATES} states (its last size), got {states}")
+    rank, states = dt_weight.shape[-1], check_states("A_logs", A_logs)
     if rank < 1:
         raise ValueError("dt_projs_weight must have a rank (its last size) of at least 1, got 0")
     check_tensor("x_proj_weight", x_proj_weight, (4, rank + 2 * states, channels), device=device)

@@ -1,0 +1,83 @@
+"""The scan's arguments: what users may pass, and the one form that backends get."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastcrop.ops.checks import check_states, check_tensor
+
+CHUNK = 64  # steps between the states that forward keeps for backward
+
+
+class Scan(NamedTuple):
+    """For a backend, u, delta, B, C and z share a dtype and have unit stride along L; their other
+    strides are free. A, D and delta_bias are contiguous, and at least fp32. No size is zero."""
+
+    u: Tensor  # (batch, dim, L)
+    delta: Tensor  # like u
+    A: Tensor  # (dim, N)
+    B: Tensor  # (batch, groups, N, L)
+    C: Tensor  # like B
+    D: Tensor | None  # (dim,)
+    z: Tensor | None  # like u
+    delta_bias: Tensor | None  # (dim,)
+
+
+def check(scan: Scan) -> None:
+    """Accepts what users may pass: B and C may also be (batch, N, L) or (dim, N), and A complex."""
+    check_tensor("u", scan.u, ("batch", "dim", "L"))
+    (batch, dim, length), device = scan.u.shape, scan.u.device
+    is_complex = isinstance(scan.A, Tensor) and scan.A.is_complex()
+    check_tensor("A", scan.A.real if is_complex else scan.A, (dim, "N"), device=device)
+    states = check_states("A", scan.A)
+    check_tensor("delta", scan.delta, scan.u.shape, device=device)
+    for name, shape in ("D", (dim,)), ("z", scan.u.shape), ("delta_bias", (dim,)):
+        if (tensor := getattr(scan, name)) is not None:
+            check_tensor(name, tensor, shape, device=device)
+
+    columns = 2 * length if is_complex else length  # real and imaginary parts alternate
+    shapes = {2: (dim, states), 3: (batch, states, columns), 4: (batch, "groups", states, columns)}
+    for name, tensor in ("B", scan.B), ("C", scan.C):
+        rank = tensor.dim() if isinstance(tensor, Tensor) else 4
+        real = tensor.real if is_complex and rank == 2 else tensor
+        check_tensor(name, real, shapes.get(rank, shapes[4]), device=device)
+        if rank == 4 and (tensor.shape[1] == 0 or dim % tensor.shape[1]):
+            raise ValueError(f"{name} must have a number of groups that divides {dim}, got {tensor.shape[1]}")
+
+
+def with_common_groups(scan: Scan) -> Scan:
+    """B and C as (batch, groups, N, L). A constant one is a group for each channel."""
+    batch, _, length = scan.u.shape
+
+    def four_dimensional(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 2:
+            return tensor[None, :, :, None].expand(batch, -1, -1, length)
+        return tensor[:, None] if tensor.dim() == 3 else tensor
+
+    B, C = four_dimensional(scan.B), four_dimensional(scan.C)
+    if B.shape[1] != C.shape[1]:
+        groups = math.lcm(int(B.shape[1]), int(C.shape[1]))
+        B, C = (t.repeat_interleave(groups // t.shape[1], dim=1) for t in (B, C))
+    return scan._replace(B=B, C=C)
+
+
+def state_dtype(u: Tensor) -> torch.dtype:
+    return torch.promote_types(u.dtype, torch.float32)
+
+
+def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = tensor.to(dtype)
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def for_backend(scan: Scan) -> Scan:
+    u, delta, A, B, C, D, z, delta_bias = scan
+    wide = state_dtype(u)
+    dtype = u.dtype if all(t is None or t.dtype == u.dtype for t in (delta, B, C, z)) else wide
+    u, delta, B, C = (along_length(t, dtype) for t in (u, delta, B, C))
+    D, delta_bias = (None if t is None else t.to(wide).contiguous() for t in (D, delta_bias))
+    return Scan(
+        u, delta, A.to(wide).contiguous(), B, C, D, None if z is None else along_length(z, dtype), delta_bias
+    )

@@ -1,0 +1,189 @@
+"""`fastcrop.selective_scan` as a PyTorch operator.
+
+A backend is called with u, which picks it, and then the whole `Scan`:
+
+    forward(u, scan, softplus, y, last_state, checkpoints) fills the three contiguous outputs. y has
+        u's dtype or fp32. `checkpoints` is (batch, dim, chunks, N): the state entering each CHUNK steps.
+    backward(u, scan, softplus, dy, d_last_state, checkpoints) returns a `Scan` of gradients, in any
+        float dtype. dy has y's dtype and unit stride along L; d_last_state is contiguous, or None.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcrop.ops.autocast import without_autocast
+from fastcrop.ops.backends import BackendError, Backends, check_backend, requested_backend
+from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.registration import register_operator
+from fastcrop.ops.selective_scan.arguments import (
+    CHUNK,
+    Scan,
+    along_length,
+    check,
+    for_backend,
+    state_dtype,
+    with_common_groups,
+)
+from fastcrop.reference.selective_scan import selective_scan as reference_scan
+
+backends = Backends(
+    "selective_scan",
+    triton="fastcrop.triton_kernels.selective_scan.launch",
+    cuda="fastcrop.ops.selective_scan.cuda",
+    cpu="fastcrop.ops.selective_scan.cpu",
+    reference="fastcrop.ops.selective_scan.reference",
+)
+
+
+def selective_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    *,
+    fp32_output: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Mamba's selective scan, with the arguments of mamba_ssm's `selective_scan_fn`.
+
+        dt = delta + delta_bias, through softplus if asked
+        h  = exp(dt A) h + dt B u
+        y  = sum over states of C h + D u, times silu(z) if z is given
+
+    The state is fp32 whatever the inputs are, and autocast casts nothing.
+
+    Args:
+        u, delta, z: (batch, dim, L). Every tensor may have any strides.
+        A: (dim, N), with N from 1 to 256. A complex A takes the reference backend.
+        B, C: (batch, N, L); or (batch, groups, N, L), each group serving a run of channels; or (dim, N).
+        D, delta_bias: (dim,).
+        fp32_output: return y in fp32 for 16-bit u, whose range it may exceed.
+        backend: "triton", "cuda", "cpu" or "reference"; by default it follows u's device.
+
+    Returns:
+        y like u or, with `return_last_state`, y and the last state, (batch, dim, N) in fp32.
+    """
+    scan = Scan(u, delta, A, B, C, D, z, delta_bias)
+    check(scan)
+    check_backend(backend)
+    if A.is_complex():
+        if (asked := requested_backend(backend)) not in (None, "reference"):
+            raise BackendError(f"backend {asked!r} does not take a complex A; use backend='reference'")
+        with without_autocast(u.device):
+            y, last_state = reference_scan(*scan, delta_softplus)
+        y = y.to(_output_dtype(u, fp32_output))
+    else:
+        y, last_state, _ = _operator(
+            *with_common_groups(scan), bool(delta_softplus), bool(fp32_output), backend
+        )
+    return (y, last_state) if return_last_state else y
+
+
+def _output_dtype(u: Tensor, fp32_output: bool) -> torch.dtype:
+    return state_dtype(u) if fp32_output else u.dtype
+
+
+def _check_registered_form(scan: Scan) -> None:
+    """Exported graphs and the drop-ins start at the registered operators."""
+    check(scan)
+    check_tensor("A", scan.A)
+    check_tensor("B", scan.B, ("batch", "groups", "N", "L"))
+    check_tensor("C", scan.C, scan.B.shape)
+
+
+def _checkpoints_shape(scan: Scan) -> tuple[int, ...]:
+    batch, dim, length = scan.u.shape
+    return batch, dim, (length + CHUNK - 1) // CHUNK, scan.A.shape[1]
+
+
+def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    scan, (_, fp32_output, _) = Scan(*arguments[:8]), arguments[8:]
+    _check_registered_form(scan)
+    u, wide = scan.u, state_dtype(scan.u)
+    return (
+        u.new_empty(u.shape, dtype=_output_dtype(u, fp32_output)),
+        u.new_empty((u.shape[0], *scan.A.shape), dtype=wide),
+        u.new_empty(_checkpoints_shape(scan), dtype=wide),
+    )
+
+
+def _forward(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    delta_bias: Tensor | None,
+    softplus: bool,
+    fp32_output: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    given = Scan(u, delta, A, B, C, D, z, delta_bias)
+    y, last_state, checkpoints = _empty_outputs(*given, softplus, fp32_output, backend)
+    if u.numel() == 0:
+        return y, last_state.zero_(), checkpoints
+    scan = for_backend(given)
+    result = y if y.dtype in (scan.u.dtype, torch.float32) else torch.empty_like(y, dtype=scan.u.dtype)
+    backends.run("forward", backend, scan.u, scan, softplus, result, last_state, checkpoints)
+    return y.copy_(result), last_state, checkpoints
+
+
+def _empty_gradients(inputs: list[Tensor | None], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+def _backward(
+    inputs: list[Tensor | None],
+    dy: Tensor,
+    d_last_state: Tensor | None,
+    checkpoints: Tensor,
+    softplus: bool,
+    backend: str | None,
+) -> list[Tensor]:
+    """The gradients of the inputs that are not None."""
+    given = Scan._make(inputs)
+    _check_registered_form(given)
+    u, wide = given.u, state_dtype(given.u)
+    check_tensor("dy", dy, u.shape, device=u.device)
+    check_tensor("checkpoints", checkpoints, _checkpoints_shape(given), device=u.device, dtype=wide)
+    if d_last_state is not None:
+        check_tensor("d_last_state", d_last_state, (len(u), *given.A.shape), device=u.device, dtype=wide)
+        d_last_state = d_last_state.contiguous()
+    if u.numel() == 0:
+        return [grad.zero_() for grad in _empty_gradients(inputs)]
+    scan = for_backend(given)
+    dy = along_length(dy, dy.dtype if dy.dtype == scan.u.dtype else wide)
+    grads = backends.run(
+        "backward", backend, scan.u, scan, softplus, dy, d_last_state, checkpoints.contiguous()
+    )
+    return [grad.to(t.dtype).contiguous() for grad, t in zip(grads, inputs, strict=True) if t is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *tensors, ctx.softplus, _, ctx.backend = inputs
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[2], *tensors)
+
+
+def _differentiate(
+    ctx: Any, dy: Tensor | None, d_last_state: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
+    checkpoints, *inputs = ctx.saved_tensors
+    dy = torch.zeros_like(inputs[0]) if dy is None else dy
+    grads = iter(_backward_operator(inputs, dy, d_last_state, checkpoints, ctx.softplus, ctx.backend))
+    return *(None if tensor is None else next(grads) for tensor in inputs), None, None, None
+
+
+_operator = register_operator("selective_scan", _forward, _empty_outputs, _save, _differentiate)
+_backward_operator = register_operator("selective_scan_backward", _backward, _empty_gradients)

@@ -1,0 +1,1 @@
+"""Mamba's one-dimensional scan in Triton; launch.py describes the passes."""
