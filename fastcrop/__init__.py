@@ -6,4 +6,4 @@ from fastcrop.ops.selective_scan import selective_scan
 from fastcrop.ops.ss2d import ss2d
 
 __version__ = "0.1.0"
-__all__ = ["biased_attention", "selective_scan", "ss2d"]
+__all__ = ["biased_attention", "nn", "selective_scan", "ss2d"]
