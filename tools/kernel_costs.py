@@ -41,8 +41,8 @@ def launch_attention(dtype: torch.dtype, training: bool, size: tuple[int, int, i
     batch, queries, keys = size
     q, k, v, prior = attention_inputs(batch, 8, queries, keys, dtype=dtype, device="meta").values()
     bias, seed = prior[:, None, None], torch.empty((), dtype=torch.int64, device="meta") if training else None
-    out, lse = torch.ops.fastcrop.biased_attention(q, k, v, bias, seed, False, None, 0.1, None)
-    arguments = q, k, v, bias, Dropout.of(seed, 0.1), out, lse, False, 0.125
+    out, stats = torch.ops.fastcrop.biased_attention(q, k, v, bias, seed, False, None, 0.1, None)
+    arguments = q, k, v, bias, Dropout.of(seed, 0.1), out, stats, False, 0.125
     attention.forward(*arguments)
     attention.backward(*arguments, out, *map(torch.empty_like, (q, k, v)), training)
 

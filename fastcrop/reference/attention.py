@@ -23,8 +23,12 @@ def biased_attention(
 
 
 def logits(q: Tensor, k: Tensor, log_prior: Tensor | None, scale: float | None) -> Tensor:
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = q @ k.mT * scale_or_default(q, scale)
     return scores if log_prior is None else scores + as_4d(log_prior)
+
+
+def scale_or_default(q: Tensor, scale: float | None) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else scale
 
 
 def softmax(scores: Tensor) -> Tensor:

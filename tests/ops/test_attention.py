@@ -202,6 +202,19 @@ def test_every_logit_near_minus_120(backend, device, keys):
     check(backend, inputs, scale=1.0)
 
 
+@pytest.mark.parametrize("masked", [-1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("learned", [True, False], ids=["learned", "frozen"])
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
+def test_a_large_finite_mask_on_every_key_acts_as_in_fp32_softmax(backend, device, masked, learned):
+    inputs, d_out = make_inputs(device, 1, 1), torch.randn(1, 1, 5, 8)
+    del inputs["prior"]
+    mask = {"log_prior": torch.full((5, 19), masked, device=device).triu()[None, None]}
+    leaves, fixed = (inputs | mask, {}) if learned else (inputs, mask)
+    actual = output_and_gradients(partial(biased_attention, **fixed, backend=backend), leaves, d_out)
+    expected = output_and_gradients(partial(reference.biased_attention, **fixed), leaves, d_out)
+    assert_all_close(actual, expected, TOLERANCE[torch.float32])
+
+
 @pytest.mark.parametrize("value", [-0.5, torch.nan, torch.inf])
 @pytest.mark.parametrize("v_size", [8, 4])
 @pytest.mark.parametrize("others", [1.0, 0.0])

@@ -86,8 +86,8 @@ def test_opcheck(backend, device, full):
     torch.library.opcheck(torch.ops.fastcrop.biased_attention, (*tensors, *options))
 
     tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
-    out, lse = torch.ops.fastcrop.biased_attention(*tensors, *options)
-    arguments = *tensors, out, lse, torch.randn_like(out), full, *options
+    out, stats = torch.ops.fastcrop.biased_attention(*tensors, *options)
+    arguments = *tensors, out, stats, torch.randn_like(out), full, *options
     checks = "test_schema", "test_faketensor"
     torch.library.opcheck(torch.ops.fastcrop.biased_attention_backward, arguments, test_utils=checks)
 

@@ -23,7 +23,7 @@ def _exp(x):
 
 @triton.jit
 def _place(blocks, heads, queries):
-    """This program's block, its (batch, head) pair, and where that head's rows start in `lse`."""
+    """This program's block, its (batch, head) pair, and the number of rows before that head's."""
     index = tl.program_id(0) // blocks
     head = (index // heads).to(tl.int64), (index % heads).to(tl.int64)
     return tl.program_id(0) % blocks, head, index.to(tl.int64) * queries
@@ -31,7 +31,7 @@ def _place(blocks, heads, queries):
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_forward(
-    Q, K, V, Bias, seed_ptr, Out, lse_ptr,
+    Q, K, V, Bias, seed_ptr, Out, stats_ptr,
     heads, queries, keys, scale, threshold, gain,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
@@ -65,23 +65,26 @@ def attention_forward(
     no_key = total == 0
     total = tl.where(no_key, 1.0, total)
     store_rows(Out, head, rows, queries, V_SIZE, out * (gain / total)[:, None])
-    tl.store(lse_ptr + first_row + rows, tl.where(no_key, 0.0, peak + tl.log(total)), mask=rows < queries)
+    stats = stats_ptr + 2 * (first_row + rows)
+    tl.store(stats, tl.where(no_key, 0.0, peak), mask=rows < queries)
+    tl.store(stats + 1, tl.log(total), mask=rows < queries)
 
 
 @triton.jit
-def _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE: tl.constexpr, V_SIZE: tl.constexpr):
+def _load_queries(Q, Out, DOut, stats_ptr, head, rows, queries, SIZE: tl.constexpr, V_SIZE: tl.constexpr):
     """What backward needs of some queries. `mean` is the weighted mean of the weights' gradients."""
     q = load_rows(Q, head, rows, queries, SIZE)
     d_out = load_rows(DOut, head, rows, queries, V_SIZE)
     mean = tl.sum(load_rows(Out, head, rows, queries, V_SIZE).to(tl.float32) * d_out.to(tl.float32), 1)
-    lse = tl.load(lse_ptr + rows, mask=rows < queries, other=float("inf"))  # padding gets no weight
-    return q, d_out, lse, mean
+    shift = tl.load(stats_ptr + 2 * rows, mask=rows < queries, other=float("inf"))  # padding gets no weight
+    log_sum = tl.load(stats_ptr + 2 * rows + 1, mask=rows < queries, other=0.0)
+    return q, d_out, shift, log_sum, mean
 
 
 @triton.jit
-def _through_softmax(logits, lse, d_weights, mean, keep, gain):
+def _through_softmax(shifted, log_sum, d_weights, mean, keep, gain):
     """The weights that dropout left, without its gain, and the logits' gradient."""
-    weights = _exp(logits - lse)
+    weights = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E)
     if keep is None:
         return weights, weights * (d_weights - mean)
     else:
@@ -91,7 +94,7 @@ def _through_softmax(logits, lse, d_weights, mean, keep, gain):
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_backward(
-    Q, K, V, Bias, seed_ptr, Out, lse_ptr, DOut, DQ, DK, DV, DBias,
+    Q, K, V, Bias, seed_ptr, Out, stats_ptr, DOut, DQ, DK, DV, DBias,
     heads, queries, keys, scale, threshold, gain,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
@@ -99,18 +102,18 @@ def attention_backward(
     """A head's first programs own queries and make dq; the rest own keys and make dk and dv."""
     query_blocks = tl.cdiv(queries, OWN)
     block, head, first_row = _place(query_blocks + tl.cdiv(keys, OWN), heads, queries)
-    lse_ptr += first_row
+    stats_ptr += 2 * first_row
     seed = None if seed_ptr is None else tl.load(seed_ptr)
 
     if block < query_blocks:
         _query_gradients(
-            Q, K, V, Bias, seed, Out, lse_ptr, DOut, DQ, DBias,
+            Q, K, V, Bias, seed, Out, stats_ptr, DOut, DQ, DBias,
             head, block * OWN, queries, keys, scale, threshold, gain,
             SIZE, V_SIZE, IS_LOG, PER_QUERY, OWN, STEP,
         )  # fmt: skip
     else:
         _key_gradients(
-            Q, K, V, Bias, seed, Out, lse_ptr, DOut, DK, DV, DBias,
+            Q, K, V, Bias, seed, Out, stats_ptr, DOut, DK, DV, DBias,
             head, (block - query_blocks) * OWN, queries, keys, scale, threshold, gain,
             SIZE, V_SIZE, IS_LOG, PER_QUERY, OWN, STEP,
         )  # fmt: skip
@@ -118,13 +121,13 @@ def attention_backward(
 
 @triton.jit
 def _query_gradients(
-    Q, K, V, Bias, seed, Out, lse_ptr, DOut, DQ, DBias,
+    Q, K, V, Bias, seed, Out, stats_ptr, DOut, DQ, DBias,
     head, first, queries, keys, scale, threshold, gain,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     rows = first + tl.arange(0, OWN)
-    q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
+    q, d_out, shift, log_sum, mean = _load_queries(Q, Out, DOut, stats_ptr, head, rows, queries, SIZE, V_SIZE)
 
     dq = tl.zeros((OWN, padded(SIZE)), tl.float32)
     for step in steps(tl.cdiv(keys, STEP), num_stages=None):
@@ -137,7 +140,7 @@ def _query_gradients(
         logits = dot(q, tl.trans(k)) * scale + log_prior
         keep = None if seed is None else kept(seed, threshold, head, rows, step * STEP, STEP)
         _, d_logits = _through_softmax(
-            logits, lse[:, None], dot(d_out, tl.trans(v)), mean[:, None], keep, gain
+            logits - shift[:, None], log_sum[:, None], dot(d_out, tl.trans(v)), mean[:, None], keep, gain
         )
         dq = dot(d_logits.to(k.dtype), k, dq)
         if DBias is not None and PER_QUERY:
@@ -149,7 +152,7 @@ def _query_gradients(
 
 @triton.jit
 def _key_gradients(
-    Q, K, V, Bias, seed, Out, lse_ptr, DOut, DK, DV, DBias,
+    Q, K, V, Bias, seed, Out, stats_ptr, DOut, DK, DV, DBias,
     head, first, queries, keys, scale, threshold, gain,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
@@ -166,13 +169,15 @@ def _key_gradients(
     d_log_prior = tl.zeros((OWN,), tl.float32)
     for step in steps(tl.cdiv(queries, STEP), num_stages=None):
         rows = step * STEP + tl.arange(0, STEP)
-        q, d_out, lse, mean = _load_queries(Q, Out, DOut, lse_ptr, head, rows, queries, SIZE, V_SIZE)
+        q, d_out, shift, log_sum, mean = _load_queries(
+            Q, Out, DOut, stats_ptr, head, rows, queries, SIZE, V_SIZE
+        )
         if PER_QUERY:
             log_prior = load_log_prior(Bias, head, rows[None, :], columns[:, None], queries, keys, IS_LOG)
         logits = dot(k, tl.trans(q)) * scale + log_prior
         keep = None if seed is None else tl.trans(kept(seed, threshold, head, rows, first, OWN))
         weights, d_logits = _through_softmax(
-            logits, lse[None, :], dot(v, tl.trans(d_out)), mean[None, :], keep, gain
+            logits - shift[None, :], log_sum[None, :], dot(v, tl.trans(d_out)), mean[None, :], keep, gain
         )
         dv = dot(weights.to(v.dtype), d_out, dv)
         dk = dot(d_logits.to(k.dtype), q, dk)

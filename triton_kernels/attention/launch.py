@@ -55,7 +55,7 @@ def _shared_arguments(
     bias: Tensor | None,
     dropout: tuple[Tensor, int, float] | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
     tiling: Tiling,
@@ -70,7 +70,7 @@ def _shared_arguments(
         Bias=strided(bias, rows_are_vectors=False),
         seed_ptr=seed,
         Out=strided(out),
-        lse_ptr=lse,
+        stats_ptr=stats,
         heads=heads,
         queries=queries,
         keys=keys,
@@ -99,12 +99,12 @@ def forward(
     bias: Tensor | None,
     dropout: tuple[Tensor, int, float] | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
 ) -> None:
     tiling = _choose(_FORWARD, q, v)
-    arguments = _shared_arguments(q, k, v, bias, dropout, out, lse, is_log, scale, tiling)
+    arguments = _shared_arguments(q, k, v, bias, dropout, out, stats, is_log, scale, tiling)
     attention_forward[_grid(q, tiling, q.shape[2])](**arguments)
 
 
@@ -115,7 +115,7 @@ def backward(
     bias: Tensor | None,
     dropout: tuple[Tensor, int, float] | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
     d_out: Tensor,
@@ -127,10 +127,10 @@ def backward(
     tiling = _choose(_BACKWARD, q, v)
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     d_bias = (
-        lse.new_empty(batch, heads, queries if _is_per_query(bias) else 1, keys) if needs_d_bias else None
+        stats.new_empty(batch, heads, queries if _is_per_query(bias) else 1, keys) if needs_d_bias else None
     )
     attention_backward[_grid(q, tiling, queries, keys)](
-        **_shared_arguments(q, k, v, bias, dropout, out, lse, is_log, scale, tiling),
+        **_shared_arguments(q, k, v, bias, dropout, out, stats, is_log, scale, tiling),
         DOut=strided(d_out),
         DQ=strided(dq),
         DK=strided(dk),

@@ -30,17 +30,17 @@ def forward(
     bias: Tensor | None,
     dropout: Dropout | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
 ) -> None:
-    log_prior = to_log_prior(bias, is_log, lse.dtype)
+    log_prior = to_log_prior(bias, is_log, stats.dtype)
     if _suits_flash(q, k, v, dropout):
         results = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
-        lse.copy_(results[1])
-        # In 16 bits the kernel can answer an infinite logit with finite numbers; lse * 0 is NaN there.
-        torch.add(results[0], (lse * 0).to(out.dtype)[..., None], out=out)
-        return
+        if _is_precise(results[1]):
+            out.copy_(results[0])
+            stats[..., 0], stats[..., 1] = results[1], 0
+            return
     for rows in _blocks(q, k):
         logits = _logits(q[rows].float(), k[rows[:2]].float(), _part(log_prior, rows), scale)
         peak = logits.amax(dim=-1, keepdim=True)
@@ -50,7 +50,7 @@ def forward(
         if dropout:
             weights *= dropout.factors(rows, k.shape[2], weights.dtype)
         torch.div(weights @ v[rows[:2]].float(), total, out=out[rows])
-        lse[rows] = (peak + total.log()).squeeze(-1)
+        stats[rows] = torch.cat([peak, total.log()], dim=-1)
 
 
 def backward(
@@ -60,7 +60,7 @@ def backward(
     bias: Tensor | None,
     dropout: Dropout | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
     d_out: Tensor,
@@ -69,20 +69,21 @@ def backward(
     dv: Tensor,
     needs_d_bias: bool,
 ) -> Tensor | None:
-    log_prior = to_log_prior(bias, is_log, lse.dtype)
+    log_prior = to_log_prior(bias, is_log, stats.dtype)
     # Without matrix units, backward is several times slower in 16 bits than in fp32.
     q, k, v, out, d_out = (tensor.float() for tensor in (q, k, v, out, d_out))
-    if _suits_flash(q, k, v, dropout) and not needs_d_bias:
+    if _suits_flash(q, k, v, dropout) and not needs_d_bias and _is_precise(lse := stats.sum(dim=-1)):
         grads = _flash_backward(d_out, q, k, v, out, lse, 0.0, False, attn_mask=log_prior, scale=scale)
         for target, grad in zip((dq, dk, dv), grads, strict=True):
             target.copy_(grad)
         return None
 
-    d_bias = lse.new_zeros(bias.shape) if bias is not None and needs_d_bias else None
+    d_bias = stats.new_zeros(bias.shape) if bias is not None and needs_d_bias else None
     mean = (out * d_out).sum(dim=-1, keepdim=True)
     for rows in _blocks(q, k):
         heads = rows[:2]
-        weights = _exp_(_logits(q[rows], k[heads], _part(log_prior, rows), scale).sub_(lse[rows][..., None]))
+        shift, log_sum = stats[rows].split(1, dim=-1)
+        weights = _exp_(_logits(q[rows], k[heads], _part(log_prior, rows), scale).sub_(shift).sub_(log_sum))
         d_weights, survivors = d_out[rows] @ v[heads].mT, weights
         if dropout:
             factors = dropout.factors(rows, k.shape[2], weights.dtype)
@@ -105,6 +106,11 @@ def backward(
 
 def _suits_flash(q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None) -> bool:
     return not dropout and q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+
+def _is_precise(log_sum_exp: Tensor) -> bool:
+    """Whether the flash kernel's one number a row can stand for `stats`, and is finite."""
+    return bool(log_sum_exp.abs().max() < 64)
 
 
 def _block_weights() -> int:

@@ -1,8 +1,16 @@
 """`fastcrop.biased_attention` as a PyTorch operator.
 
 A backend gets tensors of any strides, none of them empty, and `bias`: the prior or its logarithm in
-four dimensions. Forward it fills `out` and `lse`, each row's log-sum-exp, which is 0 for a row with
-no key. Backward it fills dq, dk and dv, and returns the bias's gradient in any shape that sums to it.
+four dimensions. Forward it fills `out` and `stats`. Backward it fills dq, dk and dv, and returns the
+bias's gradient in any shape that sums to it.
+
+`stats` is contiguous, (batch, heads, queries, 2), in at least fp32. It holds each row's `shift` and
+`log_sum`, both in base e and both 0 for a row with no key, such that
+
+    weight = exp((logit - shift) - log_sum),   where logit = q·k * scale + log prior.
+
+The row's largest logit will do as its shift. The two are kept apart because a shift such as -1e9
+would absorb the other.
 """
 
 import math
@@ -15,7 +23,8 @@ from fastcrop.ops.attention.dropout import Dropout, draw_seed
 from fastcrop.ops.autocast import follow_autocast
 from fastcrop.ops.backends import Backends, check_backend
 from fastcrop.ops.checks import check_tensor
-from fastcrop.reference.attention import as_4d
+from fastcrop.ops.registration import register_operator
+from fastcrop.reference.attention import as_4d, scale_or_default
 
 backends = Backends(
     "biased_attention",
@@ -57,43 +66,42 @@ def biased_attention(
         (batch, heads, queries, value size) in q's dtype, laid out so that
         `out.transpose(1, 2).flatten(2)` merges the heads without a copy.
     """
-    q, k, v = _checked_inputs(q, k, v)
-    bias = _checked_bias(q, k, prior, log_prior)
+    if prior is not None and log_prior is not None:
+        raise ValueError("prior and log_prior cannot both be given")
+    bias, is_log = (log_prior, True) if prior is None else (prior, False)
+    if not all(isinstance(tensor, Tensor) for tensor in ((q, k, v) if bias is None else (q, k, v, bias))):
+        _check_tensors(q, k, v, bias, None, is_log)  # otherwise left to the operator
     check_dropout("dropout_p", dropout_p)
     _check_scale(scale)
     check_backend(backend)
+    q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
     seed = draw_seed(q.device) if dropout_p > 0 else None
-    return _forward(q, k, v, bias, seed, prior is None, scale, dropout_p, backend)[0]
+    return _operator(q, k, v, bias, seed, is_log, scale, dropout_p, backend)[0]
 
 
-def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None, is_log: bool
+) -> None:
     check_tensor("q", q, ("batch", "heads", "queries", "size"))
-    (batch, heads, _, size), device = q.shape, q.device
+    (batch, heads, queries, size), device = q.shape, q.device
     if size == 0:
         raise ValueError("q must have a head size (its last size) of at least 1, got 0")
-    check_tensor("k", k, (batch, heads, "keys", size), device=device)
-    check_tensor("v", v, (batch, heads, k.shape[2], "value size"), device=device)
-    q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
-    if not q.dtype == k.dtype == v.dtype:
-        check_tensor("k", k, dtype=q.dtype)
-        check_tensor("v", v, dtype=q.dtype)
-    return q, k, v
+    check_tensor("k", k, (batch, heads, "keys", size), device=device, dtype=q.dtype)
+    check_tensor("v", v, (batch, heads, k.shape[2], "value size"), device=device, dtype=q.dtype)
+    if bias is not None:
+        _check_bias("log_prior" if is_log else "prior", bias, (batch, heads, queries, k.shape[2]), device)
+    if seed is not None and (seed.shape, seed.dtype, seed.device) != ((), torch.int64, device):
+        raise ValueError(f"seed must be one int64 with no dimensions on {device}")
 
 
-def _checked_bias(q: Tensor, k: Tensor, prior: Tensor | None, log_prior: Tensor | None) -> Tensor | None:
-    if prior is not None and log_prior is not None:
-        raise ValueError("prior and log_prior cannot both be given")
-    name, given = ("log_prior", log_prior) if prior is None else ("prior", prior)
-    if given is None:
-        return None
-    check_tensor(name, given, device=q.device)
-    bias, full = as_4d(given), (*q.shape[:3], k.shape[2])
-    if bias.dim() != 4 or any(got != want and got != 1 for got, want in zip(bias.shape, full, strict=True)):
+def _check_bias(name: str, bias: Tensor, full: tuple[int, ...], device: torch.device) -> None:
+    check_tensor(name, bias, device=device)
+    shape = as_4d(bias).shape
+    if len(shape) != 4 or any(got != want and got != 1 for got, want in zip(shape, full, strict=True)):
         raise ValueError(
             f"{name} must have shape (batch, keys) = {full[::3]}, or be 4-D and broadcast to "
-            f"(batch, heads, queries, keys) = {full}, got {tuple(given.shape)}"
+            f"(batch, heads, queries, keys) = {full}, got {tuple(bias.shape)}"
         )
-    return bias
 
 
 def check_dropout(name: str, probability: float) -> None:
@@ -112,17 +120,18 @@ def _check_scale(scale: float | None) -> None:
         raise ValueError(f"scale must be finite, got {scale}")
 
 
-def _scale_or_default(q: Tensor, scale: float | None) -> float:
-    return q.shape[-1] ** -0.5 if scale is None else scale
+def _stats_dtype(q: Tensor) -> torch.dtype:
+    return torch.promote_types(q.dtype, torch.float32)
 
 
-def _empty_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    _check_tensors(*arguments[:6])
+    q, _, v = arguments[:3]
     rows = q.shape[:3]
     out = torch.empty_permuted((*rows, v.shape[-1]), (0, 2, 1, 3), dtype=q.dtype, device=q.device)
-    return out, q.new_empty(rows, dtype=torch.promote_types(q.dtype, torch.float32))
+    return out, q.new_empty((*rows, 2), dtype=_stats_dtype(q))
 
 
-@torch.library.custom_op("fastcrop::biased_attention", mutates_args=())
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -134,15 +143,20 @@ def _forward(
     dropout_p: float,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _empty_outputs(q, k, v)
+    out, stats = _empty_outputs(q, k, v, bias, seed, is_log)
     if q.numel() == 0 or v.numel() == 0:
-        return out.zero_(), lse.zero_()
-    dropout, scale = Dropout.of(seed, dropout_p), _scale_or_default(q, scale)
-    backends.run("forward", backend, q, k, v, bias, dropout, out, lse, is_log, scale)
-    return out, lse
+        return out.zero_(), stats.zero_()
+    bias, dropout = None if bias is None else as_4d(bias), Dropout.of(seed, dropout_p)
+    backends.run("forward", backend, q, k, v, bias, dropout, out, stats, is_log, scale_or_default(q, scale))
+    return out, stats
 
 
-@torch.library.custom_op("fastcrop::biased_attention_backward", mutates_args=())
+def _empty_gradients(*arguments: Any) -> list[Tensor]:
+    q, k, v, bias, _, _, _, _, needs_d_bias = arguments[:9]
+    d_bias = [bias.new_empty(bias.shape)] if bias is not None and needs_d_bias else []
+    return [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), *d_bias]
+
+
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -150,7 +164,7 @@ def _backward(
     bias: Tensor | None,
     seed: Tensor | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     d_out: Tensor,
     needs_d_bias: bool,
     is_log: bool,
@@ -158,37 +172,24 @@ def _backward(
     dropout_p: float,
     backend: str | None,
 ) -> list[Tensor]:
+    _check_tensors(q, k, v, bias, seed, is_log)
+    rows, device = q.shape[:3], q.device
+    check_tensor("out", out, (*rows, v.shape[-1]), device=device, dtype=q.dtype)
+    check_tensor("d_out", d_out, out.shape, device=device, dtype=q.dtype)
+    check_tensor("stats", stats, (*rows, 2), device=device, dtype=_stats_dtype(q))
     if q.numel() == 0 or v.numel() == 0:
-        return [grad.zero_() for grad in _empty_gradients(q, k, v, bias, seed, out, lse, d_out, needs_d_bias)]
+        return [
+            grad.zero_() for grad in _empty_gradients(q, k, v, bias, seed, out, stats, d_out, needs_d_bias)
+        ]
     grads = [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)]
-    dropout, scale = Dropout.of(seed, dropout_p), _scale_or_default(q, scale)
-    as_in_forward = q, k, v, bias, dropout, out, lse.contiguous(), is_log, scale
-    d_bias = backends.run("backward", backend, *as_in_forward, d_out, *grads, needs_d_bias)
+    bias_4d, dropout = None if bias is None else as_4d(bias), Dropout.of(seed, dropout_p)
+    as_in_forward = q, k, v, bias_4d, dropout, out, stats.contiguous(), is_log, scale_or_default(q, scale)
+    d_bias = backends.run(
+        "backward", backend, *as_in_forward, d_out, *grads, needs_d_bias and bias is not None
+    )
     if bias is not None and needs_d_bias:
-        grads.append(d_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous())
+        grads.append(d_bias.sum_to_size(as_4d(bias).shape).to(bias.dtype).contiguous().view(bias.shape))
     return grads
-
-
-_forward.register_fake(_empty_outputs)
-
-
-def _empty_gradients(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    needs_d_bias: bool,
-    *_: Any,
-) -> list[Tensor]:
-    d_bias = [bias.new_empty(bias.shape)] if bias is not None and needs_d_bias else []
-    return [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), *d_bias]
-
-
-_backward.register_fake(_empty_gradients)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -200,8 +201,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, d_out: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
-    grads = [] if d_out is None else _backward(*ctx.saved_tensors, d_out, needed[3], *ctx.options)
+    grads = [] if d_out is None else _backward_operator(*ctx.saved_tensors, d_out, needed[3], *ctx.options)
     return *grads, *[None] * (len(needed) - len(grads))
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = register_operator("biased_attention", _forward, _empty_outputs, _save, _differentiate)
+_backward_operator = register_operator("biased_attention_backward", _backward, _empty_gradients)

@@ -4,6 +4,7 @@ Backward is written out, because autograd is off inside an operator and `torch.f
 under a dispatch mode, such as the FLOP counter's.
 """
 
+import torch
 from torch import Tensor
 
 from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
@@ -23,15 +24,16 @@ def forward(
     bias: Tensor | None,
     dropout: Dropout | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
 ) -> None:
-    q, k, v = (tensor.to(lse.dtype) for tensor in (q, k, v))
-    scores = logits(q, k, to_log_prior(bias, is_log, lse.dtype), scale)
+    q, k, v = (tensor.to(stats.dtype) for tensor in (q, k, v))
+    scores = logits(q, k, to_log_prior(bias, is_log, stats.dtype), scale)
     out.copy_((softmax(scores) * _factors(dropout, scores)) @ v)
-    lse.copy_(scores.logsumexp(dim=-1))
-    lse.masked_fill_(lse.isneginf(), 0)
+    shift = scores.amax(dim=-1)
+    log_sum = (scores - shift[..., None]).logsumexp(dim=-1)
+    stats.copy_(torch.stack([shift, log_sum], dim=-1).masked_fill(shift.isneginf()[..., None], 0))
 
 
 def backward(
@@ -41,7 +43,7 @@ def backward(
     bias: Tensor | None,
     dropout: Dropout | None,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     is_log: bool,
     scale: float,
     d_out: Tensor,
@@ -50,8 +52,8 @@ def backward(
     dv: Tensor,
     needs_d_bias: bool,
 ) -> Tensor | None:
-    q, k, v, d_out = (tensor.to(lse.dtype) for tensor in (q, k, v, d_out))
-    weights = softmax(logits(q, k, to_log_prior(bias, is_log, lse.dtype), scale))
+    q, k, v, d_out = (tensor.to(stats.dtype) for tensor in (q, k, v, d_out))
+    weights = softmax(logits(q, k, to_log_prior(bias, is_log, stats.dtype), scale))
     factors = _factors(dropout, weights)
     d_weights = d_out @ v.mT * factors
     d_logits = weights * (d_weights - (weights * d_weights).sum(dim=-1, keepdim=True))
