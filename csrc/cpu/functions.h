@@ -15,7 +15,7 @@ FASTCROP_INLINE V polynomial(const V& x, const float (&coefficients)[N]) {
   return sum;
 }
 
-// 2^x for x <= 0: exactly 1 at 0, and never below 2^-125.
+// 2^x for x <= 128: exactly 1 at 0, and never below 2^-125.
 template <class V>
 FASTCROP_INLINE V exp2(V x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves round(x) in the low bits
@@ -46,8 +46,13 @@ FASTCROP_INLINE V softplus(const V& z, const V& e) {
 }
 
 template <class V>
-FASTCROP_INLINE V softplus_slope(const V& z, const V& e) {
+FASTCROP_INLINE V sigmoid(const V& z, const V& e) {
   return where_positive(z, 1.0f, e) / (e + 1.0f);
+}
+
+template <class V>
+FASTCROP_INLINE V sigmoid(const V& z) {
+  return sigmoid(z, exp_of_minus_abs(z));
 }
 
 }  // namespace fastcrop

@@ -25,18 +25,20 @@ using Register = float __attribute__((vector_size(4 * kLanes)));
 using RegisterBits = uint32_t __attribute__((vector_size(4 * kLanes)));
 typedef Register UnalignedRegister __attribute__((aligned(4), may_alias));  // Clang needs a typedef
 
-// Returns x where either is NaN. GCC would make the portable form a comparison and a blend.
-FASTCROP_INLINE Register larger(Register floor, Register x) {
+// These return x where either is NaN. GCC would make the portable form a comparison and a blend.
 #if defined(__AVX512F__)
-  return _mm512_maskz_max_ps(0xffff, floor, x);
+FASTCROP_INLINE Register larger(Register bound, Register x) { return _mm512_maskz_max_ps(0xffff, bound, x); }
+FASTCROP_INLINE Register smaller(Register bound, Register x) { return _mm512_maskz_min_ps(0xffff, bound, x); }
 #elif defined(__AVX2__)
-  return _mm256_max_ps(floor, x);
+FASTCROP_INLINE Register larger(Register bound, Register x) { return _mm256_max_ps(bound, x); }
+FASTCROP_INLINE Register smaller(Register bound, Register x) { return _mm256_min_ps(bound, x); }
 #elif defined(__SSE__)
-  return _mm_max_ps(floor, x);
+FASTCROP_INLINE Register larger(Register bound, Register x) { return _mm_max_ps(bound, x); }
+FASTCROP_INLINE Register smaller(Register bound, Register x) { return _mm_min_ps(bound, x); }
 #else
-  return floor > x ? floor : x;
+FASTCROP_INLINE Register larger(Register bound, Register x) { return bound > x ? bound : x; }
+FASTCROP_INLINE Register smaller(Register bound, Register x) { return bound < x ? bound : x; }
 #endif
-}
 
 // K registers that advance together. Their dependency chains are independent, so one hides another's
 // latency; a single wider vector type would do that too, but GCC turns its comparisons into scalar code.
@@ -94,6 +96,10 @@ struct Lanes {
   // A NaN in `a` stays NaN.
   friend FASTCROP_INLINE Lanes at_least(const Lanes& a, const Lanes& floor) {
     return map([](Register x, Register y) { return larger(y, x); }, a, floor);
+  }
+
+  friend FASTCROP_INLINE Lanes at_most(const Lanes& a, const Lanes& ceiling) {
+    return map([](Register x, Register y) { return smaller(y, x); }, a, ceiling);
   }
 
   friend FASTCROP_INLINE Lanes where_positive(const Lanes& test, const Lanes& yes, const Lanes& no) {

@@ -1,11 +1,14 @@
 // Threads. With torch imported first, OpenMP here is torch's own pool.
 #pragma once
 
+#include <cstdint>
 #include <new>
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
 #endif
+
+#define FASTCROP_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace fastcrop {
 
@@ -34,6 +37,11 @@ Status run_workers(int workers, Work work) {
     }
   }
   return Status(status);
+}
+
+template <class Visit>
+void for_each_item(int worker, int64_t workers, int64_t items, Visit visit) {
+  for (int64_t item = items * worker / workers; item < items * (worker + 1) / workers; ++item) visit(item);
 }
 
 }  // namespace fastcrop

@@ -27,10 +27,8 @@ struct Problem {
 
 namespace {
 
+constexpr int kChunk = 32;  // steps: a chunk's arrays stay in the first-level cache
 constexpr int kProductRows = 2 * kWideSteps;  // eight accumulators keep both multipliers busy
-
-constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
 // Calls emit(i, start + sum over j < depth of scalar(i, j) * vector(j)) for i below `rows`, rounded up.
 template <class Scalar, class Vector, class Emit>
@@ -62,12 +60,11 @@ class Walker {
   // Calls visit() for each direction of each of this worker's groups.
   template <class Visit>
   void for_each_walk(Visit visit) {
-    const int64_t items = p.batch * p.groups;
-    for (int64_t item = items * worker / p.workers; item < items * (worker + 1) / p.workers; ++item) {
+    for_each_item(worker, p.workers, p.batch * p.groups, [&](int64_t item) {
       image = item % p.batch;
       if (item / p.batch != group) enter_group(item / p.batch);
       for (direction = 0; direction < 4; ++direction) visit();
-    }
+    });
   }
 
   void forward() {
@@ -115,7 +112,7 @@ class Walker {
   int64_t offsets[kChunk], upcoming[kChunk];  // in a map, of this chunk and the next
   std::vector<float> rows, d_rows;            // (step, pitch): the chunk's projection
   std::vector<Register> d_coefficients;       // (B and C's states, step)
-  Chunk chunk;
+  Chunk<kChunk, /*kMayGrow=*/false> chunk;
   Block x[kChunk], slope[kChunk];
 
   int64_t group_states() const { return (end_block - first_block) * states; }
@@ -225,18 +222,8 @@ class Walker {
     multiply(
         chunk.steps, rank, parameter(block, rank), [&](int t, int r) { return low_rank[t * pitch + r]; },
         [&](int r) { return weights[r]; }, [&](int t, const Block& delta) { chunk.dt[t] = delta; });
-    for (int t = 0, end = chunk.steps; t < end; t += kWideSteps) {
-      FASTCROP_UNROLL for (int i = t; i < t + kWideSteps; ++i) {
-        (__builtin_prefetch(maps + block * kBlock + upcoming[i], 0, 2), ...);
-      }
-      exp_of_minus_abs(Wide::load(chunk.dt + t)).store(slope + t);
-    }
-    // In one loop the dependency chain would be too long for the processor to overlap iterations.
-    for (int t = 0, end = chunk.steps; t < end; t += kWideSteps) {
-      const Wide z = Wide::load(chunk.dt + t), e = Wide::load(slope + t);
-      softplus(z, e).store(chunk.dt + t);
-      if (kWithSlope) softplus_slope(z, e).store(slope + t);
-    }
+    chunk.template apply_softplus<kWithSlope>(
+        slope, [&](int t) { (__builtin_prefetch(maps + block * kBlock + upcoming[t], 0, 2), ...); });
   }
 
   void gather_input(int64_t block) {
@@ -296,14 +283,12 @@ class Walker {
   void differentiate(int64_t block, const Block* h) {
     compute_steps<true>(block, p.x, p.dy, p.dx);
     gather_input(block);
-    ChunkGradients grads;
+    ChunkGradients<kChunk> grads(chunk.steps);
     gather(p.dy, block, [&](int t, const Block& value) { grads.dy[t] = value; });
-    std::fill_n(grads.d_dt, chunk.steps, 0.0f);
-    std::fill_n(grads.d_dt_x, chunk.steps, 0.0f);
     for (int n = 0; n < states; ++n) {
       Block dA = 0.0f;
       grads.add_state(chunk, h[n], A(block, n), coefficients(n), carried[(block - first_block) * states + n],
-                      dA, &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk]);
+                      dA, &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk], nullptr);
       add_parameter_gradient(block, rank + 2 + n, dA * A(block, n));
     }
 
@@ -367,13 +352,7 @@ Status run(const Problem& problem) {
 
 }  // namespace
 
-extern "C" {
-__attribute__((visibility("default"))) int ss2d_forward(const Problem* problem) {
-  return run<&Walker::forward>(*problem);
-}
-__attribute__((visibility("default"))) int ss2d_backward(const Problem* problem) {
-  return run<&Walker::backward>(*problem);
-}
-}
+FASTCROP_EXPORT int ss2d_forward(const Problem* problem) { return run<&Walker::forward>(*problem); }
+FASTCROP_EXPORT int ss2d_backward(const Problem* problem) { return run<&Walker::backward>(*problem); }
 
 }  // namespace fastcrop

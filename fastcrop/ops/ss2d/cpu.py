@@ -1,18 +1,17 @@
 """The C++ scan in csrc/cpu/ss2d.cpp as a backend. It computes in fp32 whatever the dtype."""
 
 import ctypes
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcrop.ops.cpu_threads import BLOCK, share_out
 from fastcrop.ops.native import call_cpu, cpu_library
 
 cpu_library()  # a missing library makes this backend fail to load
 
-BLOCK = 16  # kBlock
 _SIZES = "batch height width channels rank states projection_width groups workers"
 _POINTERS = "x projection dt_weight dt_bias A_logs Ds y dy padded_dt_weight dx d_projection d_parameters"
 
@@ -28,9 +27,7 @@ def _describe(
 ) -> dict[str, Any]:
     """The fields that both passes need."""
     batch, height, width, channels = x.shape
-    threads, blocks = torch.get_num_threads(), -(-channels // BLOCK)
-    # Split each image's channels only as far as it takes to give every thread an equal share.
-    groups = 1 if batch >= 8 * threads else min(threads // math.gcd(batch, threads), blocks)
+    groups, workers = share_out(batch, channels)
     return dict(
         batch=batch,
         height=height,
@@ -40,7 +37,7 @@ def _describe(
         states=A_logs.shape[-1],
         projection_width=projection.shape[-1],
         groups=groups,
-        workers=min(threads, batch * groups),
+        workers=workers,
         x=x.float(),
         projection=projection.float(),
         dt_weight=dt_weight,

@@ -1,0 +1,274 @@
+// Mamba's one-dimensional scan. Its sequences run along memory, so a tile of a block of channels and a
+// chunk of steps is transposed in registers on its way in and out.
+
+#include <algorithm>
+#include <vector>
+
+#include "parallel.h"
+#include "transpose.h"
+
+namespace fastcrop {
+
+// An array whose last dimension is contiguous.
+struct Strided {
+  float* data;
+  int64_t strides[3];
+};
+
+// Mirrored by Problem in fastcrop/ops/selective_scan/cpu.py. Plain pointers are contiguous fp32.
+struct ScanProblem {
+  int64_t batch, dim, length, states, groups, softplus;
+  int64_t parts, workers;  // a group's channel blocks are shared out in `parts`
+  Strided u, delta, B, C, z, y, dy, du, d_delta, dz;
+  const float *A, *D, *delta_bias;
+  float *last_state, *checkpoints;
+  const float* d_last_state;
+  float* d_coefficients;  // (parts, batch, groups, B and C's states, length)
+  float* d_parameters;    // (batch, dim, states + 2): A, D, the bias
+};
+
+namespace {
+
+constexpr int kChunk = 64;  // CHUNK in arguments.py
+constexpr int kMaxColumns = 256 + 2;  // a table's rows at the most states
+
+class Scanner {
+ public:
+  explicit Scanner(const ScanProblem& problem)
+      : p(problem),
+        states(p.states),
+        group_size(p.dim / p.groups),
+        chunks(ceil_div(p.length, kChunk)),
+        coefficient_rows(2 * states * kChunk) {}
+
+  void enter_item(int64_t item) {
+    part = item % p.parts;
+    group = item / p.parts % p.groups;
+    image = item / p.parts / p.groups;
+    const int64_t blocks = ceil_div(group_size, kBlock);
+    first_block = blocks * part / p.parts;
+    end_block = blocks * (part + 1) / p.parts;
+  }
+
+  void forward() {
+    table.resize(table_rows());
+    carried.resize(states);
+    for (int64_t block = first_block; block < end_block; ++block) {
+      enter_block(block);
+      load_parameters(table.data());
+      std::fill(carried.begin(), carried.end(), 0.0f);
+      for (int64_t index = 0; index < chunks; ++index) {
+        enter_chunk(index);
+        const bool last = index + 1 == chunks;
+        prefetch(last ? channel + kBlock : channel, last ? 0 : start + kChunk, p.u, p.delta, p.z, p.y);
+        store_columns(checkpoint(index), chunks * states, carried.data(), states);
+        scan_tile(table.data());
+      }
+      store_columns(p.last_state + sequence() * states, states, carried.data(), states);
+    }
+  }
+
+  // Chunks are the outer loop here, so that B's and C's gradients are totalled over lanes only once.
+  void backward() {
+    const int64_t blocks = end_block - first_block;
+    table.resize(blocks * table_rows());
+    d_table.assign(blocks * table_rows(), 0.0f);
+    carried.assign(blocks * states, 0.0f);
+    entering.resize(states);
+    for (int64_t i = 0; i < blocks; ++i) {
+      enter_block(first_block + i);
+      load_parameters(&table[i * table_rows()]);
+      if (p.d_last_state) load_columns(p.d_last_state + sequence() * states, states, &carried[i * states], states);
+    }
+    for (int64_t index = chunks - 1; index >= 0; --index) {
+      enter_chunk(index);
+      d_coefficients.assign(2 * states * kChunk, Register{});
+      for (int64_t i = 0; i < blocks; ++i) {
+        enter_block(first_block + i);
+        prefetch(channel + kBlock, start, p.u, p.delta, p.z, p.dy, p.du, p.d_delta, p.dz);
+        load_columns(checkpoint(index), chunks * states, entering.data(), states);
+        differentiate_tile(&table[i * table_rows()], &d_table[i * table_rows()], &carried[i * states]);
+      }
+      store_coefficient_gradients();
+    }
+    for (int64_t i = 0; i < blocks; ++i) {
+      enter_block(first_block + i);
+      store_columns(p.d_parameters + sequence() * table_rows(), table_rows(), &d_table[i * table_rows()], table_rows());
+    }
+  }
+
+ private:
+  const ScanProblem& p;
+  const int states;
+  const int64_t group_size, chunks;
+
+  int64_t image, group, part, first_block, end_block;
+  std::vector<Block> table, d_table;  // (block, row): A, D, the bias
+  std::vector<Block> carried;         // (block, state): h going forward, its gradient going back
+  std::vector<Block> entering;        // (state)
+
+  int64_t channel, start;                // the tile's corner
+  int live, count;                       // its real channels and steps
+  std::vector<float> coefficient_rows;   // (B and C's states, step)
+  std::vector<Register> d_coefficients;  // likewise
+  Chunk<kChunk, /*kMayGrow=*/true> chunk;
+  Block u[kChunk], slope[kChunk], z[kChunk], y[kChunk];
+
+  int table_rows() const { return states + 2; }
+  int64_t sequence() const { return image * p.dim + channel; }
+  float* checkpoint(int64_t index) const { return p.checkpoints + (sequence() * chunks + index) * states; }
+  Coefficients coefficients(int n) const {
+    return {&coefficient_rows[n * kChunk], &coefficient_rows[(states + n) * kChunk], 1};
+  }
+
+  void enter_block(int64_t block) {
+    channel = group * group_size + block * kBlock;
+    live = std::min<int64_t>(kBlock, group_size - block * kBlock);
+  }
+
+  void enter_chunk(int64_t index) {
+    start = index * kChunk;
+    count = std::min<int64_t>(kChunk, p.length - start);
+    chunk.steps = round_up(count, kWideSteps);
+    float* row = coefficient_rows.data();
+    for (const Strided* array : {&p.B, &p.C}) {
+      const float* source = array->data + image * array->strides[0] + group * array->strides[1] + start;
+      for (int n = 0; n < states; ++n, row += kChunk) {
+        std::fill(std::copy_n(source + n * array->strides[2], count, row), row + chunk.steps, 0.0f);
+      }
+    }
+  }
+
+  // Lanes past the last channel load zeros, and their results are dropped.
+  void load_columns(const float* first, int64_t stride, Block* blocks, int columns) const {
+    static constexpr float zeros[kMaxColumns] = {};
+    const float* rows[kBlock];
+    for (int lane = 0; lane < kBlock; ++lane) rows[lane] = lane < live ? first + lane * stride : zeros;
+    rows_to_blocks(rows, columns, blocks);
+  }
+
+  void store_columns(float* first, int64_t stride, const Block* blocks, int columns) const {
+    float dropped[kMaxColumns], *rows[kBlock];
+    for (int lane = 0; lane < kBlock; ++lane) rows[lane] = lane < live ? first + lane * stride : dropped;
+    blocks_to_rows(blocks, columns, rows);
+  }
+
+  float* corner(const Strided& array, int64_t first_channel, int64_t first_step) const {
+    return array.data + image * array.strides[0] + first_channel * array.strides[1] + first_step;
+  }
+
+  void load_tile(const Strided& array, Block* tile) const {
+    load_columns(corner(array, channel, start), array.strides[1], tile, count);
+    std::fill(tile + count, tile + chunk.steps, 0.0f);
+  }
+
+  void store_tile(const Strided& array, const Block* tile) const {
+    store_columns(corner(array, channel, start), array.strides[1], tile, count);
+  }
+
+  // A tile is more streams than the processor follows by itself.
+  template <class... Arrays>
+  void prefetch(int64_t first_channel, int64_t first_step, const Arrays&... arrays) const {
+#ifdef PF
+    if (first_channel + kBlock > p.dim) return;
+    for (const Strided* array : {&arrays...}) {
+      if (!array->data) continue;
+      const float* row = corner(*array, first_channel, first_step);
+      for (int lane = 0; lane < kBlock; ++lane, row += array->strides[1]) {
+        FASTCROP_UNROLL for (int t = 0; t < kChunk; t += 16) __builtin_prefetch(row + t, 0, 2);
+      }
+    }
+#endif
+  }
+
+  void load_parameters(Block* rows) const {
+    load_columns(p.A + channel * states, states, rows, states);
+    rows[states] = rows[states + 1] = 0.0f;
+    if (p.D) load_columns(p.D + channel, 1, rows + states, 1);
+    if (p.delta_bias) load_columns(p.delta_bias + channel, 1, rows + states + 1, 1);
+  }
+
+  // Also starts y, at D u.
+  template <bool kWithSlope>
+  void load_steps(const Block* parameters) {
+    load_tile(p.u, u);
+    load_tile(p.delta, chunk.dt);
+    const Block skip = parameters[states], bias = parameters[states + 1];
+    const int steps = chunk.steps;
+    for (int t = 0; t < steps; ++t) chunk.dt[t] += bias;
+    if (p.softplus) {
+      chunk.template apply_softplus<kWithSlope>(slope, [](int) {});
+    } else if (kWithSlope) {
+      std::fill_n(slope, steps, 1.0f);
+    }
+    for (int t = count; t < steps; ++t) chunk.dt[t] = slope[t] = 0.0f;  // padding leaves the state alone
+    for (int t = 0; t < steps; ++t) chunk.dt_x[t] = chunk.dt[t] * u[t], y[t] = skip * u[t];
+    if (p.z.data) load_tile(p.z, z);
+  }
+
+  void scan_tile(const Block* parameters) {
+    load_steps<false>(parameters);
+    for (int n = 0; n < states; ++n) carried[n] = chunk.advance(carried[n], parameters[n], coefficients(n), y);
+    for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
+      const Wide gate = Wide::load(z + t);
+      (Wide::load(y + t) * gate * sigmoid(gate)).store(y + t);
+    }
+    store_tile(p.y, y);
+  }
+
+  void differentiate_tile(const Block* parameters, Block* d_parameters, Block* adjoints) {
+    load_steps<true>(parameters);
+    ChunkGradients<kChunk> grads(chunk.steps);
+    load_tile(p.dy, grads.dy);
+    for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
+      const Wide gate = Wide::load(z + t), s = sigmoid(gate), dy = Wide::load(grads.dy + t) * s;
+      (dy * gate).store(grads.dy + t);
+      (dy * (1.0f + gate * (1.0f - s))).store(z + t);  // dz, but for the factor y
+    }
+    for (int n = 0; n < states; ++n) {
+      grads.add_state(chunk, entering[n], parameters[n], coefficients(n), adjoints[n], d_parameters[n],
+                      &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk], p.z.data ? y : nullptr);
+    }
+    if (p.z.data) {
+      for (int t = 0; t < count; ++t) z[t] = z[t] * y[t];
+      store_tile(p.dz, z);
+    }
+
+    Block *d_delta = grads.d_dt, *du = grads.d_dt_x, d_skip = 0.0f, d_bias = 0.0f;
+    const Block skip = parameters[states];
+    for (int t = 0, end = count; t < end; ++t) {
+      d_bias += d_delta[t] = (grads.d_dt[t] + grads.d_dt_x[t] * u[t]) * slope[t];
+      du[t] = grads.d_dt_x[t] * chunk.dt[t] + skip * grads.dy[t];
+      d_skip += grads.dy[t] * u[t];
+    }
+    d_parameters[states] += d_skip;
+    d_parameters[states + 1] += d_bias;
+    store_tile(p.du, du);
+    store_tile(p.d_delta, d_delta);
+  }
+
+  void store_coefficient_gradients() const {
+    float* row = p.d_coefficients + ((part * p.batch + image) * p.groups + group) * 2 * states * p.length + start;
+    for (int n = 0; n < 2 * states; ++n, row += p.length) {
+      for (int t = 0; t < count; ++t) row[t] = total(d_coefficients[n * kChunk + t]);
+    }
+  }
+};
+
+template <void (Scanner::*kPass)()>
+Status run(const ScanProblem& p) {
+  return run_workers(p.workers, [&](int worker) {
+    Scanner scanner(p);
+    for_each_item(worker, p.workers, p.batch * p.groups * p.parts, [&](int64_t item) {
+      scanner.enter_item(item);
+      (scanner.*kPass)();
+    });
+  });
+}
+
+}  // namespace
+
+FASTCROP_EXPORT int selective_scan_forward(const ScanProblem* problem) { return run<&Scanner::forward>(*problem); }
+FASTCROP_EXPORT int selective_scan_backward(const ScanProblem* problem) { return run<&Scanner::backward>(*problem); }
+
+}  // namespace fastcrop

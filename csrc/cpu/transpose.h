@@ -1,0 +1,78 @@
+// Between rows that run along the steps, as Mamba's callers store them, and blocks with a channel a lane.
+#pragma once
+
+#include <utility>
+
+#include "chunk.h"
+
+namespace fastcrop {
+namespace detail {
+
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+// Four floats from each of rows[0], rows[4], ... side by side.
+FASTCROP_INLINE Register load_quads(const float* const* rows, int t) {
+  auto quad = [&](int i) -> Quad { return *reinterpret_cast<const Quad*>(rows[4 * i] + t); };
+#if defined(__AVX512F__)
+  const __m512 half = _mm512_insertf32x4(_mm512_zextps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
+#elif defined(__AVX2__)
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1);
+#else
+  return quad(0);
+#endif
+}
+
+FASTCROP_INLINE void store_quads(float* const* rows, int t, Register value) {
+  FASTCROP_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    *reinterpret_cast<Quad*>(rows[i] + t) = Quad{value[i], value[i + 1], value[i + 2], value[i + 3]};
+  }
+}
+
+// Within each quad, alternates lanes of a and b from their lower (0) or upper (2) halves: one instruction.
+template <int kHalf, int... kLane>
+FASTCROP_INLINE Register interleave(Register a, Register b, std::integer_sequence<int, kLane...>) {
+  return Register{(kLane % 2 ? b : a)[kLane / 4 * 4 + kHalf + kLane % 4 / 2]...};
+}
+
+FASTCROP_INLINE void transpose_quads(Register (&r)[4]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  FASTCROP_UNROLL for (int round = 0; round < 2; ++round) {
+    const Register a = r[0], b = r[1], c = r[2], d = r[3];
+    r[0] = interleave<0>(a, c, lanes), r[1] = interleave<2>(a, c, lanes);
+    r[2] = interleave<0>(b, d, lanes), r[3] = interleave<2>(b, d, lanes);
+  }
+}
+
+}  // namespace detail
+
+// blocks[t] gets rows[...][t], for t below count.
+inline void rows_to_blocks(const float* const (&rows)[kBlock], int count, Block* blocks) {
+  FASTCROP_UNROLL for (int first = 0; first < kBlock; first += kLanes) {
+    for (int t = 0; t + 4 <= count; t += 4) {
+      Register r[4];
+      FASTCROP_UNROLL for (int i = 0; i < 4; ++i) r[i] = detail::load_quads(rows + first + i, t);
+      detail::transpose_quads(r);
+      FASTCROP_UNROLL for (int i = 0; i < 4; ++i) blocks[t + i].part[first / kLanes] = r[i];
+    }
+  }
+  for (int t = count / 4 * 4; t < count; ++t) {
+    for (int lane = 0; lane < kBlock; ++lane) reinterpret_cast<float*>(blocks + t)[lane] = rows[lane][t];
+  }
+}
+
+inline void blocks_to_rows(const Block* blocks, int count, float* const (&rows)[kBlock]) {
+  FASTCROP_UNROLL for (int first = 0; first < kBlock; first += kLanes) {
+    for (int t = 0; t + 4 <= count; t += 4) {
+      Register r[4];
+      FASTCROP_UNROLL for (int i = 0; i < 4; ++i) r[i] = blocks[t + i].part[first / kLanes];
+      detail::transpose_quads(r);
+      FASTCROP_UNROLL for (int i = 0; i < 4; ++i) detail::store_quads(rows + first + i, t, r[i]);
+    }
+  }
+  for (int t = count / 4 * 4; t < count; ++t) {
+    for (int lane = 0; lane < kBlock; ++lane) rows[lane][t] = reinterpret_cast<const float*>(blocks + t)[lane];
+  }
+}
+
+}  // namespace fastcrop
