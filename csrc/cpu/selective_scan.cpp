@@ -29,7 +29,7 @@ struct ScanProblem {
 
 namespace {
 
-constexpr int kChunk = 64;  // CHUNK in arguments.py
+constexpr int kChunk = 64;            // CHUNK in arguments.py
 constexpr int kMaxColumns = 256 + 2;  // a table's rows at the most states
 
 class Scanner {
@@ -60,7 +60,7 @@ class Scanner {
       for (int64_t index = 0; index < chunks; ++index) {
         enter_chunk(index);
         const bool last = index + 1 == chunks;
-        prefetch(last ? channel + kBlock : channel, last ? 0 : start + kChunk, p.u, p.delta, p.z, p.y);
+        look_ahead(last ? kBlock : 0, last ? 0 : index + 1);
         store_columns(checkpoint(index), chunks * states, carried.data(), states);
         scan_tile(table.data());
       }
@@ -68,7 +68,7 @@ class Scanner {
     }
   }
 
-  // Chunks are the outer loop here, so that B's and C's gradients are totalled over lanes only once.
+  // Spans of steps are the outer loop, so that B's and C's gradients are totalled over lanes only once.
   void backward() {
     const int64_t blocks = end_block - first_block;
     table.resize(blocks * table_rows());
@@ -78,22 +78,29 @@ class Scanner {
     for (int64_t i = 0; i < blocks; ++i) {
       enter_block(first_block + i);
       load_parameters(&table[i * table_rows()]);
-      if (p.d_last_state) load_columns(p.d_last_state + sequence() * states, states, &carried[i * states], states);
+      if (p.d_last_state)
+        load_columns(p.d_last_state + sequence() * states, states, &carried[i * states], states);
     }
-    for (int64_t index = chunks - 1; index >= 0; --index) {
-      enter_chunk(index);
-      d_coefficients.assign(2 * states * kChunk, Register{});
+    const int64_t span = std::max(1, 16 / states);  // chunks whose unsummed gradients fit the cache
+    for (int64_t end = chunks; end > 0; end -= span) {
+      const int64_t first = std::max<int64_t>(0, end - span);
+      d_coefficients.assign((end - first) * 2 * states * kChunk, Register{});
       for (int64_t i = 0; i < blocks; ++i) {
         enter_block(first_block + i);
-        prefetch(channel + kBlock, start, p.u, p.delta, p.z, p.dy, p.du, p.d_delta, p.dz);
-        load_columns(checkpoint(index), chunks * states, entering.data(), states);
-        differentiate_tile(&table[i * table_rows()], &d_table[i * table_rows()], &carried[i * states]);
+        for (int64_t index = end - 1; index >= first; --index) {
+          enter_chunk(index);
+          look_ahead(index > first ? 0 : kBlock, index > first ? index - 1 : end - 1);
+          load_columns(checkpoint(index), chunks * states, entering.data(), states);
+          differentiate_tile(&table[i * table_rows()], &d_table[i * table_rows()], &carried[i * states],
+                             &d_coefficients[(index - first) * 2 * states * kChunk]);
+        }
       }
-      store_coefficient_gradients();
+      store_coefficient_gradients(first * kChunk, std::min(end * kChunk, p.length));
     }
     for (int64_t i = 0; i < blocks; ++i) {
       enter_block(first_block + i);
-      store_columns(p.d_parameters + sequence() * table_rows(), table_rows(), &d_table[i * table_rows()], table_rows());
+      store_columns(p.d_parameters + sequence() * table_rows(), table_rows(), &d_table[i * table_rows()],
+                    table_rows());
     }
   }
 
@@ -108,9 +115,10 @@ class Scanner {
   std::vector<Block> entering;        // (state)
 
   int64_t channel, start;                // the tile's corner
+  int64_t next_channel, next_start;      // the next tile's
   int live, count;                       // its real channels and steps
   std::vector<float> coefficient_rows;   // (B and C's states, step)
-  std::vector<Register> d_coefficients;  // likewise
+  std::vector<Register> d_coefficients;  // (chunk, B and C's states, step)
   Chunk<kChunk, /*kMayGrow=*/true> chunk;
   Block u[kChunk], slope[kChunk], z[kChunk], y[kChunk];
 
@@ -137,6 +145,17 @@ class Scanner {
         std::fill(std::copy_n(source + n * array->strides[2], count, row), row + chunk.steps, 0.0f);
       }
     }
+  }
+
+  void look_ahead(int channels_on, int64_t index) {
+    next_channel = std::min(channel + channels_on, p.dim - 1);
+    next_start = index * kChunk;
+  }
+
+  // A tile is more streams than the processor follows by itself, and has as many cache lines as steps.
+  FASTCROP_INLINE void prefetch_line(const Strided& array, int line) const {
+    __builtin_prefetch(corner(array, next_channel, next_start) + line / 4 * array.strides[1] + line % 4 * 16,
+                       0, 2);
   }
 
   // Lanes past the last channel load zeros, and their results are dropped.
@@ -166,21 +185,6 @@ class Scanner {
     store_columns(corner(array, channel, start), array.strides[1], tile, count);
   }
 
-  // A tile is more streams than the processor follows by itself.
-  template <class... Arrays>
-  void prefetch(int64_t first_channel, int64_t first_step, const Arrays&... arrays) const {
-#ifdef PF
-    if (first_channel + kBlock > p.dim) return;
-    for (const Strided* array : {&arrays...}) {
-      if (!array->data) continue;
-      const float* row = corner(*array, first_channel, first_step);
-      for (int lane = 0; lane < kBlock; ++lane, row += array->strides[1]) {
-        FASTCROP_UNROLL for (int t = 0; t < kChunk; t += 16) __builtin_prefetch(row + t, 0, 2);
-      }
-    }
-#endif
-  }
-
   void load_parameters(Block* rows) const {
     load_columns(p.A + channel * states, states, rows, states);
     rows[states] = rows[states + 1] = 0.0f;
@@ -189,15 +193,15 @@ class Scanner {
   }
 
   // Also starts y, at D u.
-  template <bool kWithSlope>
-  void load_steps(const Block* parameters) {
+  template <bool kWithSlope, class... Arrays>
+  void load_steps(const Block* parameters, const Arrays... prefetched) {
     load_tile(p.u, u);
     load_tile(p.delta, chunk.dt);
     const Block skip = parameters[states], bias = parameters[states + 1];
     const int steps = chunk.steps;
     for (int t = 0; t < steps; ++t) chunk.dt[t] += bias;
     if (p.softplus) {
-      chunk.template apply_softplus<kWithSlope>(slope, [](int) {});
+      chunk.template apply_softplus<kWithSlope>(slope, [&](int t) { (prefetch_line(prefetched, t), ...); });
     } else if (kWithSlope) {
       std::fill_n(slope, steps, 1.0f);
     }
@@ -207,8 +211,9 @@ class Scanner {
   }
 
   void scan_tile(const Block* parameters) {
-    load_steps<false>(parameters);
-    for (int n = 0; n < states; ++n) carried[n] = chunk.advance(carried[n], parameters[n], coefficients(n), y);
+    load_steps<false>(parameters, p.u, p.delta);
+    for (int n = 0; n < states; ++n)
+      carried[n] = chunk.advance(carried[n], parameters[n], coefficients(n), y);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
       const Wide gate = Wide::load(z + t);
       (Wide::load(y + t) * gate * sigmoid(gate)).store(y + t);
@@ -216,8 +221,8 @@ class Scanner {
     store_tile(p.y, y);
   }
 
-  void differentiate_tile(const Block* parameters, Block* d_parameters, Block* adjoints) {
-    load_steps<true>(parameters);
+  void differentiate_tile(const Block* parameters, Block* d_parameters, Block* adjoints, Register* d_BC) {
+    load_steps<true>(parameters, p.u, p.delta, p.dy);
     ChunkGradients<kChunk> grads(chunk.steps);
     load_tile(p.dy, grads.dy);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
@@ -227,7 +232,7 @@ class Scanner {
     }
     for (int n = 0; n < states; ++n) {
       grads.add_state(chunk, entering[n], parameters[n], coefficients(n), adjoints[n], d_parameters[n],
-                      &d_coefficients[n * kChunk], &d_coefficients[(states + n) * kChunk], p.z.data ? y : nullptr);
+                      d_BC + n * kChunk, d_BC + (states + n) * kChunk, p.z.data ? y : nullptr);
     }
     if (p.z.data) {
       for (int t = 0; t < count; ++t) z[t] = z[t] * y[t];
@@ -247,10 +252,12 @@ class Scanner {
     store_tile(p.d_delta, d_delta);
   }
 
-  void store_coefficient_gradients() const {
-    float* row = p.d_coefficients + ((part * p.batch + image) * p.groups + group) * 2 * states * p.length + start;
+  void store_coefficient_gradients(int64_t first, int64_t end) const {
+    float* row = p.d_coefficients + ((part * p.batch + image) * p.groups + group) * 2 * states * p.length;
     for (int n = 0; n < 2 * states; ++n, row += p.length) {
-      for (int t = 0; t < count; ++t) row[t] = total(d_coefficients[n * kChunk + t]);
+      for (int t = 0; t < end - first; ++t) {
+        row[first + t] = total(d_coefficients[(t / kChunk * 2 * states + n) * kChunk + t % kChunk]);
+      }
     }
   }
 };
@@ -268,7 +275,11 @@ Status run(const ScanProblem& p) {
 
 }  // namespace
 
-FASTCROP_EXPORT int selective_scan_forward(const ScanProblem* problem) { return run<&Scanner::forward>(*problem); }
-FASTCROP_EXPORT int selective_scan_backward(const ScanProblem* problem) { return run<&Scanner::backward>(*problem); }
+FASTCROP_EXPORT int selective_scan_forward(const ScanProblem* problem) {
+  return run<&Scanner::forward>(*problem);
+}
+FASTCROP_EXPORT int selective_scan_backward(const ScanProblem* problem) {
+  return run<&Scanner::backward>(*problem);
+}
 
 }  // namespace fastcrop

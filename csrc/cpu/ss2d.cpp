@@ -27,7 +27,7 @@ struct Problem {
 
 namespace {
 
-constexpr int kChunk = 32;  // steps: a chunk's arrays stay in the first-level cache
+constexpr int kChunk = 32;                    // steps: a chunk's arrays stay in the first-level cache
 constexpr int kProductRows = 2 * kWideSteps;  // eight accumulators keep both multipliers busy
 
 // Calls emit(i, start + sum over j < depth of scalar(i, j) * vector(j)) for i below `rows`, rounded up.

@@ -24,9 +24,15 @@ FASTCROP_INLINE Register load_quads(const float* const* rows, int t) {
 }
 
 FASTCROP_INLINE void store_quads(float* const* rows, int t, Register value) {
-  FASTCROP_UNROLL for (int i = 0; i < kLanes; i += 4) {
-    *reinterpret_cast<Quad*>(rows[i] + t) = Quad{value[i], value[i + 1], value[i + 2], value[i + 3]};
-  }
+  auto store = [&](int i, Quad quad) { *reinterpret_cast<Quad*>(rows[4 * i] + t) = quad; };
+#if defined(__AVX512F__)
+  store(0, _mm512_maskz_extractf32x4_ps(15, value, 0)), store(1, _mm512_maskz_extractf32x4_ps(15, value, 1));
+  store(2, _mm512_maskz_extractf32x4_ps(15, value, 2)), store(3, _mm512_maskz_extractf32x4_ps(15, value, 3));
+#elif defined(__AVX2__)
+  store(0, _mm256_castps256_ps128(value)), store(1, _mm256_extractf128_ps(value, 1));
+#else
+  store(0, value);
+#endif
 }
 
 // Within each quad, alternates lanes of a and b from their lower (0) or upper (2) halves: one instruction.
@@ -71,7 +77,8 @@ inline void blocks_to_rows(const Block* blocks, int count, float* const (&rows)[
     }
   }
   for (int t = count / 4 * 4; t < count; ++t) {
-    for (int lane = 0; lane < kBlock; ++lane) rows[lane][t] = reinterpret_cast<const float*>(blocks + t)[lane];
+    for (int lane = 0; lane < kBlock; ++lane)
+      rows[lane][t] = reinterpret_cast<const float*>(blocks + t)[lane];
   }
 }
 

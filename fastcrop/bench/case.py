@@ -1,7 +1,9 @@
 """One row of a benchmark: the same work done by fastcrop and by each peer."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -50,7 +52,7 @@ class Case:
 class Measurement:
     seconds: float
     replay_seconds: float | None
-    peak_bytes: int
+    peak_bytes: int | None
 
 
 @dataclass
@@ -87,32 +89,40 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
     """A contender that fails, or a peer that computes something else, becomes a note and no ratio."""
     result = Result(case.name, case.backward, limits.floor(case.moved_bytes, case.flops))
     try:
-        expected = case.ours.work()
-        result.ours = _measure(case.ours, settings)
+        expected, result.ours = _measure(case.ours, settings)
     except Exception as error:
         result.notes.append(f"fastcrop failed: {_first_line(error)}")
         return result
     result.backend = case.backends.in_use(settings.device, settings.dtype)
     if case.remark:
         result.notes.append(case.remark())
-    for name, peer in case.peers.items():
+    fallbacks = set(case.backends.candidates(settings.device, settings.dtype)) - {result.backend, "reference"}
+    others = {f"fastcrop {name}": _on_backend(case.ours, name) for name in fallbacks} | dict(case.peers)
+    for name, peer in others.items():
         try:
-            difference = relative_error(peer.work(), expected)
-            if difference <= 10 * TOLERANCE[settings.dtype]:
-                result.peers[name] = _measure(peer, settings)
-            else:
-                result.notes.append(f"{name} differs from fastcrop by {difference:.1e}")
+            output, measurement = _measure(peer, settings)
         except Exception as error:
             result.notes.append(f"{name} did not run: {_first_line(error)}")
+            continue
+        if (difference := relative_error(output, expected)) <= 10 * TOLERANCE[settings.dtype]:
+            result.peers[name] = measurement
+        else:
+            result.notes.append(f"{name} differs from fastcrop by {difference:.1e}")
     return result
 
 
-def _measure(contender: Contender, settings: Settings) -> Measurement:
+def _on_backend(contender: Contender, backend: str) -> Contender:
+    return Contender(mock.patch.dict(os.environ, FASTCROP_BACKEND=backend)(contender.work))
+
+
+def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurement]:
     work, device, budget = contender.work, settings.device, 0.25 if settings.quick else 1.5
-    memory = peak_bytes(work, device)  # also the second warm-up run
-    replayed = settings.on_gpu and contender.replayable
+    output = work()  # compiles and warms up
     seconds = median_seconds(work, device, budget)
-    return Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
+    # On a CPU the profiler's records fragment the heap, and a long loop can exhaust the machine.
+    memory = peak_bytes(work, device) if settings.on_gpu or seconds < 10 else None
+    replayed = settings.on_gpu and contender.replayable
+    return output, Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
 
 
 def _first_line(error: Exception) -> str:

@@ -30,7 +30,7 @@ def table(title: str, results: Sequence[Result]) -> Table:
         share = floor / seconds
         return [
             *(_three_figures(1e3 * time) for time in times),
-            _three_figures(measurement.peak_bytes / 1e6),
+            "-" if measurement.peak_bytes is None else _three_figures(measurement.peak_bytes / 1e6),
             f"{share:.0%}" if share >= 0.01 else "<1%",
         ]
 

@@ -8,7 +8,7 @@ def test_quick_prints_a_table_and_writes_the_measurements(tmp_path, capsys):
     assert main(["bench", "--quick", "--device", "cpu", "--json", str(file)]) == 0
     record, text = json.loads(file.read_text()), capsys.readouterr().out
 
-    assert {result["suite"] for result in record["results"]} == {"ss2d", "attention", "backbone"}
+    assert {result["suite"] for result in record["results"]} == {"ss2d", "scan", "attention", "backbone"}
     for result in record["results"]:
         assert result["name"] in text
         assert result["backend"] == "cpu"
