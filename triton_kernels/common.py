@@ -19,6 +19,20 @@ else:
     steps = tl.range
 
 
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)  # triton.cdiv costs microseconds on the host
+
+
+def disguise(stride: int) -> int:
+    """Triton compiles again when an integer in a tuple becomes 1 or a multiple of 16, but not for these."""
+    return 2 * stride + 3
+
+
+@triton.jit
+def reveal(stride: tl.tensor) -> tl.tensor:
+    return ((stride >> 1) - 1).to(tl.int64)
+
+
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     """acc + a @ b in fp32, as exact as the operands' dtype."""

@@ -23,7 +23,7 @@ struct ScanProblem {
   const float *A, *D, *delta_bias;
   float *last_state, *checkpoints;
   const float* d_last_state;
-  float* d_coefficients;  // (parts, batch, groups, B and C's states, length)
+  float* d_coefficients;  // (batch, groups, parts, B and C's states, length)
   float* d_parameters;    // (batch, dim, states + 2): A, D, the bias
 };
 
@@ -253,7 +253,7 @@ class Scanner {
   }
 
   void store_coefficient_gradients(int64_t first, int64_t end) const {
-    float* row = p.d_coefficients + ((part * p.batch + image) * p.groups + group) * 2 * states * p.length;
+    float* row = p.d_coefficients + ((image * p.groups + group) * p.parts + part) * 2 * states * p.length;
     for (int n = 0; n < 2 * states; ++n, row += p.length) {
       for (int t = 0; t < end - first; ++t) {
         row[first + t] = total(d_coefficients[(t / kChunk * 2 * states + n) * kChunk + t % kChunk]);

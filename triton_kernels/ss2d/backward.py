@@ -16,7 +16,6 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import LOG2_E, dot, steps
-from fastcrop.triton_kernels.ss2d.step import step_size
 from fastcrop.triton_kernels.ss2d.walk import (
     TILE,
     Inputs,
@@ -28,6 +27,7 @@ from fastcrop.triton_kernels.ss2d.walk import (
     load_step,
     plan_walk,
     states_at,
+    step_size,
     store_map,
     store_sum,
 )

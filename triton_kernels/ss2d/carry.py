@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import LOG2_E, steps
-from fastcrop.triton_kernels.ss2d.step import step_size
+from fastcrop.triton_kernels.recurrence import chain
 from fastcrop.triton_kernels.ss2d.walk import (
     TILE,
     Inputs,
@@ -19,6 +19,7 @@ from fastcrop.triton_kernels.ss2d.walk import (
     plan_walk,
     segments_per_direction,
     states_at,
+    step_size,
 )
 
 
@@ -93,32 +94,6 @@ def ss2d_carry(
     first += tl.where(backwards, count - 1, 0)
     spans, states = spans_ptr + first * D + channel, states_ptr + first * (N * D) + lane
     if backwards:
-        _chain(spans, states, rate, live, count, -D, -N * D, BATCHED)
+        chain(spans, states, rate, live, count, -D, -N * D, BATCHED)
     else:
-        _chain(spans, states, rate, live, count, D, N * D, BATCHED)
-
-
-@triton.jit
-def _chain(
-    spans: tl.tensor,
-    states: tl.tensor,
-    rate: tl.tensor,
-    live: tl.tensor,
-    count: tl.tensor,
-    SPAN_STRIDE: tl.constexpr,
-    STATE_STRIDE: tl.constexpr,
-    BATCHED: tl.constexpr,
-) -> None:
-    carried = tl.zeros_like(rate)
-    while count > 0:
-        # Loading a batch of segments before the first store pays the memory's latency once.
-        summaries = ()  # type: tuple
-        for i in tl.static_range(BATCHED):
-            mask = live & (i < count)
-            summaries += ((tl.load(spans + i * SPAN_STRIDE, mask), tl.load(states + i * STATE_STRIDE, mask)),)
-        for i in tl.static_range(BATCHED):
-            tl.store(states + i * STATE_STRIDE, carried, live & (i < count))
-            carried = tl.exp2(summaries[i][0] * rate) * carried + summaries[i][1]
-        spans += BATCHED * SPAN_STRIDE
-        states += BATCHED * STATE_STRIDE
-        count -= BATCHED
+        chain(spans, states, rate, live, count, D, N * D, BATCHED)

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import steps
-from fastcrop.triton_kernels.ss2d.step import step_size
 from fastcrop.triton_kernels.ss2d.walk import (
     Inputs,
     Sizes,
@@ -13,6 +12,7 @@ from fastcrop.triton_kernels.ss2d.walk import (
     load_step,
     plan_walk,
     states_at,
+    step_size,
     store_sum,
 )
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastcrop.triton_kernels.common import ceil_div
 from fastcrop.triton_kernels.ss2d.backward import Buffers, ss2d_backward
 from fastcrop.triton_kernels.ss2d.carry import ss2d_carry, ss2d_summarize
 from fastcrop.triton_kernels.ss2d.forward import ss2d_forward
@@ -46,7 +47,7 @@ def choose_config(kernel: Kernel, channels: int, rank: int, states: int, dtype: 
 @cache
 def _compile_time_sizes(config: Config, D: int, R: int, N: int, P: int, huge: bool) -> Sizes:
     group = min(config.states, triton.next_power_of_2(N))
-    blocks, groups = _ceil_div(D, config.channels), _ceil_div(N, group)
+    blocks, groups = ceil_div(D, config.channels), ceil_div(N, group)
     block_rank = max(16, triton.next_power_of_2(R))
     sizes = D, R, N, P, config.channels, block_rank, group, blocks, groups, config.stages, huge
     return Sizes(*map(tl.constexpr, sizes))
@@ -61,12 +62,8 @@ def _plan(kernel: Kernel, inputs: Inputs) -> tuple[Sizes, int, int]:
     return sizes, config.warps, batch * _tiles(H) * _tiles(W) * sizes.BLOCKS.value
 
 
-def _ceil_div(size: int, unit: int) -> int:
-    return -(-size // unit)  # triton.cdiv costs microseconds on the host
-
-
 def _tiles(size: int) -> int:
-    return _ceil_div(size, TILE.value)
+    return ceil_div(size, TILE.value)
 
 
 def _entering_segments(inputs: Inputs, dy: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -84,7 +81,7 @@ def _entering_segments(inputs: Inputs, dy: Tensor | None = None) -> tuple[Tensor
 
     # With one state there are few lanes to fill the GPU, so each keeps more loads in flight.
     lanes, batched, warps = (32, 32, 1) if N == 1 else (256, 8, 2)
-    ss2d_carry[batch * 4 * _ceil_div(N * D, lanes), 1 if dy is None else 2](
+    ss2d_carry[batch * 4 * ceil_div(N * D, lanes), 1 if dy is None else 2](
         inputs.A_logs, spans, states, adjoints, H, W, D=D, N=N, LANES=lanes, BATCHED=batched, num_warps=warps
     )
     return states, adjoints

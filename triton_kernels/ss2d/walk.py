@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastcrop.triton_kernels.common import LOG2_E
+from fastcrop.triton_kernels.common import LOG2_E, dot
+from fastcrop.triton_kernels.recurrence import softplus
 
 TILE = tl.constexpr(16)
 
@@ -173,3 +174,9 @@ def load_parameters(inputs: Inputs, walk: Walk, S: Sizes) -> Parameters:
     A = -tl.exp(tl.load(inputs.A_logs + row * S.N + walk.state, walk.real_channel & walk.real_state, 0.0))
     skip = tl.load(inputs.Ds + row, walk.real_channel & (walk.group == 0), 0.0)
     return Parameters(dt_weight, dt_bias, A * LOG2_E, skip)
+
+
+@triton.jit
+def step_size(low_rank: tl.tensor, dt_weight: tl.tensor, dt_bias: tl.tensor) -> tuple:
+    """dt and its slope, both (1, lines, channels)."""
+    return softplus(dot(low_rank, dt_weight)[None] + dt_bias, low_rank.dtype == tl.float32)

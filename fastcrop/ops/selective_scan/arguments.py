@@ -81,3 +81,13 @@ def for_backend(scan: Scan) -> Scan:
     return Scan(
         u, delta, A.to(wide).contiguous(), B, C, D, None if z is None else along_length(z, dtype), delta_bias
     )
+
+
+def sum_gradients(
+    du: Tensor, d_delta: Tensor, dz: Tensor | None, d_coefficients: Tensor, d_parameters: Tensor
+) -> Scan:
+    """Kernels write partial sums, which unlike atomics repeat bit for bit: (batch, groups, parts, 2 N, L)
+    for B and C, and (batch, dim, parts, N + 2) for A, D and the bias."""
+    dB, dC = (partials.sum(2) for partials in d_coefficients.chunk(2, dim=3))
+    dA, dD, d_bias = d_parameters[..., :-2], d_parameters[..., -2], d_parameters[..., -1]
+    return Scan(du, d_delta, dA.sum((0, 2)), dB, dC, dD.sum((0, 2)), dz, d_bias.sum((0, 2)))

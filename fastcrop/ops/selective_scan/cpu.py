@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastcrop.ops.cpu_threads import share_out
 from fastcrop.ops.native import call_cpu, cpu_library
-from fastcrop.ops.selective_scan.arguments import Scan
+from fastcrop.ops.selective_scan.arguments import Scan, sum_gradients
 
 cpu_library()  # a missing library makes this backend fail to load
 
@@ -61,8 +61,8 @@ def backward(
     sizes, empty = _sizes(scan, softplus), scan.A.new_empty
     batch, groups, states, length = scan.B.shape
     du, d_delta, dz = empty(dy.shape), empty(dy.shape), None if scan.z is None else empty(dy.shape)
-    d_coefficients = empty(sizes["parts"], batch, groups, 2 * states, length)
-    d_parameters = empty(batch, sizes["dim"], states + 2)
+    d_coefficients = empty(batch, groups, sizes["parts"], 2 * states, length)
+    d_parameters = empty(batch, sizes["dim"], 1, states + 2)
     inputs = {**scan._asdict(), "dy": dy, "d_last_state": d_last_state, "checkpoints": checkpoints}
     outputs = {
         "du": du,
@@ -72,6 +72,4 @@ def backward(
         "d_parameters": d_parameters,
     }
     _call("selective_scan_backward", sizes, **inputs, **outputs)
-    dB, dC = (partials.sum(0) for partials in d_coefficients.chunk(2, dim=3))
-    dA, dD, d_bias = (partials.sum(0) for partials in d_parameters.split([states, 1, 1], dim=-1))
-    return Scan(du, d_delta, dA, dB, dC, dD[:, 0], dz, d_bias[:, 0])
+    return sum_gradients(du, d_delta, dz, d_coefficients, d_parameters)

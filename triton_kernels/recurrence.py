@@ -1,0 +1,54 @@
+"""What the two scans share: the step size, and chaining the summaries of pieces of a sequence."""
+
+import triton
+import triton.language as tl
+
+from fastcrop.triton_kernels.common import LOG2_E
+
+
+@triton.jit
+def softplus(z: tl.tensor, FP32: tl.constexpr) -> tuple:
+    """max(z, 0) + log1p(exp(-|z|)), and its slope.
+
+    A polynomial log1p keeps the tiny steps that log(1 + e) rounds away, and spares the special-function
+    unit. Its relative error is 2e-7 for fp32, and 6e-5 for 16-bit inputs, which round by 5e-4 or more.
+    """
+    e = tl.exp2(tl.abs(z) * -LOG2_E)
+    if FP32:
+        high = ((-0.00853918483 * e + 0.0440895475) * e - 0.107681594) * e + 0.177452329
+        log1p_over_e = (((high * e - 0.244954596) * e + 0.332754791) * e - 0.499974053) * e + 0.999999806
+    else:
+        high = (0.041347195 * e - 0.157426987) * e + 0.306300781
+        log1p_over_e = (high * e - 0.496977769) * e + 0.999943276
+    root = tl.rsqrt(1 + e)  # one instruction, where a division is several
+    return tl.maximum(z, 0) + e * log1p_over_e, tl.where(z > 0, root, e * root) * root
+
+
+@triton.jit
+def chain(
+    spans: tl.tensor,
+    states: tl.tensor,
+    rate: tl.tensor,
+    live: tl.tensor,
+    count: tl.tensor,
+    SPAN_STRIDE: tl.constexpr,
+    STATE_STRIDE: tl.constexpr,
+    BATCHED: tl.constexpr,
+) -> None:
+    """Replace, in place, what leaves each piece alone by what enters it in the whole sequence.
+
+    A piece's span is its summed step, and `rate` is A in base 2. The pointers are to the first piece.
+    """
+    carried = tl.zeros_like(rate)
+    while count > 0:
+        # Loading a batch of segments before the first store pays the memory's latency once.
+        summaries = ()  # type: tuple
+        for i in tl.static_range(BATCHED):
+            mask = live & (i < count)
+            summaries += ((tl.load(spans + i * SPAN_STRIDE, mask), tl.load(states + i * STATE_STRIDE, mask)),)
+        for i in tl.static_range(BATCHED):
+            tl.store(states + i * STATE_STRIDE, carried, live & (i < count))
+            carried = tl.exp2(summaries[i][0] * rate) * carried + summaries[i][1]
+        spans += BATCHED * SPAN_STRIDE
+        states += BATCHED * STATE_STRIDE
+        count -= BATCHED
