@@ -1,5 +1,8 @@
 """Show which backends run here, why others do not, and each one's error against the reference."""
 
+import os
+import subprocess
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +16,8 @@ from torch import Tensor
 from fastcrop.bench.inputs import attention_inputs, ss2d_inputs
 from fastcrop.bench.machine import describe, summary
 from fastcrop.bench.numerics import TOLERANCE, in_float64, output_and_gradients, relative_error
+from fastcrop.dropin.extensions import EXTENSIONS
+from fastcrop.dropin.imports import installed_copy
 from fastcrop.ops import attention, ss2d
 from fastcrop.ops.backends import Backends
 from fastcrop.reference.attention import biased_attention as reference_attention
@@ -60,7 +65,36 @@ def run(args: Namespace) -> int:
     console.print(
         "Errors are the largest relative ones of an fp32 output and its gradients, against float64."
     )
+    console.print("", _modules(), sep="\n")
     return int(wrong)
+
+
+def _modules() -> Table:
+    table = Table("Module", "Under fastcrop run", "Installed copy", box=None, pad_edge=False)
+    for name in EXTENSIONS:
+        table.add_row(name, "fastcrop", _installed_status(name, "import torch"))
+    # An installed mamba_ssm is kept, so what matters is whether it imports once it has our extension.
+    status = _installed_status("mamba_ssm", "import fastcrop; fastcrop.dropin.install()")
+    used = "fastcrop (the scan only)" if status == "none" else "the installed copy, on fastcrop's scan"
+    table.add_row("mamba_ssm", used, status)
+    return table
+
+
+def _installed_status(name: str, preamble: str) -> str:
+    if (spec := installed_copy(name)) is None:
+        return "none"
+    result = subprocess.run(  # in its own process, since a broken extension can crash one
+        [sys.executable, "-c", f"{preamble}; import {name}"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode == 0:
+        return f"imports: {spec.origin}"
+    reason = result.stderr.strip().rpartition("\n")[2] if result.returncode == 1 else ""
+    return (
+        f"broken: {reason or f'its import ends the process with status {result.returncode}'} ({spec.origin})"
+    )
 
 
 def _worst_error(
