@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "pages.h"
 #include "parallel.h"
 #include "transpose.h"
 
@@ -264,6 +265,7 @@ class Scanner {
 
 template <void (Scanner::*kPass)()>
 Status run(const ScanProblem& p) {
+  prefer_huge_pages({p.y.data, p.du.data, p.d_delta.data, p.dz.data}, p.batch * p.dim * p.length);
   return run_workers(p.workers, [&](int worker) {
     Scanner scanner(p);
     for_each_item(worker, p.workers, p.batch * p.groups * p.parts, [&](int64_t item) {

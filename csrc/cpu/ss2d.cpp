@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "chunk.h"
+#include "pages.h"
 #include "parallel.h"
 
 namespace fastcrop {
@@ -344,6 +345,8 @@ class Walker {
 
 template <void (Walker::*kPass)()>
 Status run(const Problem& problem) {
+  prefer_huge_pages({problem.y, problem.dx},
+                    problem.batch * problem.height * problem.width * problem.channels);
   return run_workers(problem.workers, [&](int worker) {
     Walker walker(problem, worker);
     walker.for_each_walk([&] { (walker.*kPass)(); });

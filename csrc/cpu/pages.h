@@ -1,0 +1,27 @@
+// The first write to each page of a fresh output traps into the kernel, which can take as long as the scan.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace fastcrop {
+
+// Asks for the 2 MB pages that lie wholly inside each output. It is only advice, as NumPy gives too.
+inline void prefer_huge_pages([[maybe_unused]] std::initializer_list<float*> outputs,
+                              [[maybe_unused]] int64_t floats) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20;
+  for (float* output : outputs) {
+    if (!output) continue;
+    const uintptr_t first = (uintptr_t(output) + kPage - 1) / kPage * kPage,
+                    end = uintptr_t(output + floats) / kPage * kPage;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
+}  // namespace fastcrop
