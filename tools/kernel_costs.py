@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 
-from fastcrop.bench.inputs import attention_inputs, ss2d_inputs
+from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.ops.attention.dropout import Dropout
+from fastcrop.ops.selective_scan.arguments import Scan
 from fastcrop.triton_kernels.attention import launch as attention
+from fastcrop.triton_kernels.selective_scan import launch as selective_scan
+from fastcrop.triton_kernels.selective_scan.runs import CHUNK
 from fastcrop.triton_kernels.ss2d import launch as ss2d
 from tools.offline_gpu import TARGETS, Launch, compiling_for, inner_loops, resources
 
@@ -36,6 +39,14 @@ def launch_ss2d(dtype: torch.dtype, D: int, R: int, N: int, size: tuple[int, int
     ss2d.backward(x, projection, *parameters, y)
 
 
+def launch_scan(dtype: torch.dtype, N: int, batch: int = 1, length: int = 3136) -> None:
+    """As VMamba calls it. A small batch is split into chunks, which takes every kernel."""
+    scan = Scan(**scan_inputs(batch, 384, length, N, 4, dtype=dtype, device="meta"), z=None)
+    y, last_state, checkpoints = torch.ops.fastcrop.selective_scan(*scan, True, False, None)
+    selective_scan.forward(scan.u, scan, True, y, last_state, checkpoints)
+    selective_scan.backward(scan.u, scan, True, y, None, checkpoints)
+
+
 def launch_attention(dtype: torch.dtype, training: bool, size: tuple[int, int, int] = (16, 90, 256)) -> None:
     """AesCrop's heads; `training` adds dropout and the prior's gradient."""
     batch, queries, keys = size
@@ -52,6 +63,8 @@ def _cases(
 ) -> Iterator[tuple[str, Callable[..., None]]]:
     for D, R, N in cores:
         yield f"D={D} R={R} N={N}", partial(launch_ss2d, dtype, D, R, N)
+    for N in sorted({N for _, _, N in cores}):
+        yield f"N={N}", partial(launch_scan, dtype, N)
     yield "64/32", partial(launch_attention, dtype, False)
     yield "64/32 training", partial(launch_attention, dtype, True)
 
@@ -59,6 +72,8 @@ def _cases(
 def _work_in_a_loop(launch: Launch) -> int:
     """What one program does in one trip."""
     named = launch.arguments
+    if "scan" in named:
+        return CHUNK.value * named["S"].BLOCK.value
     if "S" in named:
         return ss2d.TILE.value * named["S"].BLOCK_D.value * named["S"].BLOCK_N.value
     return named["LANES"] * named["BATCHED"] if "LANES" in named else named["OWN"] * named["STEP"]

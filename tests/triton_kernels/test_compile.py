@@ -14,6 +14,10 @@ KERNELS = {
     "ss2d_carry",
     "ss2d_forward",
     "ss2d_backward",
+    "scan_summarize",
+    "scan_carry",
+    "scan_forward",
+    "scan_backward",
     "attention_forward",
     "attention_backward",
 }
@@ -48,13 +52,14 @@ def test_every_kernel_compiles_and_fits(target, dtype, python):
 def test_a_new_size_does_not_compile_again(python):
     script = """
 import torch
-from tools.kernel_costs import compiling_for, launch_attention, launch_ss2d
+from tools.kernel_costs import compiling_for, launch_attention, launch_scan, launch_ss2d
 for size in [(2, 33, 20), (1, 1, 1), (16, 32, 32), (3, 7, 129)]:
     with compiling_for("sm_90") as launches:
         launch_ss2d(torch.bfloat16, 384, 24, 1, size)
-        launch_attention(torch.bfloat16, True, size)
+        launch_attention(torch.bfloat16, True, (*size[:2], size[2] + 1))  # one key would be a broadcast
+        launch_scan(torch.bfloat16, 1, 1 + size[0] % 2, 320 + 8 * size[2])
     print(*(launch.kernel.hash for launch in launches))
 """
     first, *others = python("-c", script).splitlines()
-    assert len(first.split()) == 8
+    assert len(first.split()) == 14
     assert others == [first] * 3
