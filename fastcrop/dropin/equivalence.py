@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastcrop.dropin.fused_layer import CORE, OPTIONAL, REQUIRED, Form, fuse
+from fastcrop.dropin.fused_layer import OPTIONAL, PROJECTIONS, REQUIRED, Form, fuse, projection_names
 from fastcrop.ops.autocast import without_autocast
 
 TOLERANCE = 1e-4
@@ -58,10 +58,11 @@ def equivalent_form(layer: nn.Module) -> Form:
 
 
 def _check_parts(layer: nn.Module) -> None:
-    if missing := [name for name in (*CORE, *REQUIRED) if getattr(layer, name, None) is None]:
+    required = *projection_names(layer), *REQUIRED
+    if missing := [name for name in required if getattr(layer, name, None) is None]:
         raise NotEquivalent(f"it has no {', '.join(missing)}")
     owners = {name.partition(".")[0] for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
-    if extra := sorted(owners - {*CORE, *REQUIRED, *OPTIONAL}):
+    if extra := sorted(owners - {*required, *OPTIONAL}):
         raise NotEquivalent(f"the fused form would not use its {', '.join(extra)}")
     if any(parameter.is_meta for parameter in layer.parameters()):
         raise NotEquivalent("it is on the meta device, where nothing can be compared")
@@ -74,9 +75,9 @@ def _perturbed_copy(layer: nn.Module, noise: torch.Generator) -> nn.Module:
     except Exception as error:
         raise NotEquivalent(f"it cannot be copied for a trial ({_brief(error)})") from error
     for name, parameter in probe.named_parameters():
-        if name in ("x_proj_weight", "dt_projs_weight"):
+        if name in PROJECTIONS:
             scale = parameter.shape[-1] ** -0.5
-        elif name in CORE or parameter.dim() < 2:
+        elif name in REQUIRED or parameter.dim() < 2:
             scale = 2.0 if name == "dt_projs_bias" else 0.5
         else:
             scale = parameter[0].numel() ** -0.5

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fastcrop.nn import SS2D
 from fastcrop.ops.ss2d import ss2d
 
-CORE = "x_proj_weight", "dt_projs_weight", "dt_projs_bias", "A_logs", "Ds"
-REQUIRED = "in_proj", "act", "out_proj"
+PROJECTIONS = "x_proj_weight", "dt_projs_weight"
+REQUIRED = "dt_projs_bias", "A_logs", "Ds", "in_proj", "act", "out_proj"
 OPTIONAL = "conv2d", "in_rank", "out_norm", "out_rank", "out_act", "dropout"
 
 
@@ -43,7 +43,7 @@ class Fused(nn.Module):
             x, z = x.chunk(2, dim=1 if form.channel_first else -1)
         x = x if form.channel_first else _to_first(x)
         x = self._through("in_rank", self._through("act", self._through("conv2d", x)))
-        y = ss2d(_to_last(x), *(getattr(self, name) for name in CORE))
+        y = ss2d(_to_last(x), *_core_parameters(self))
         y = self._normalise(_to_first(y) if form.norm_channel_first else y, x).to(x.dtype)
         y = self._through("out_rank", _to_last(y) if form.norm_channel_first else y)
         y = self._through("out_act", _to_first(y) if form.channel_first else y)
@@ -62,7 +62,7 @@ class Fused(nn.Module):
         if y.dtype == x.dtype or not isinstance(getattr(self, "out_norm", None), nn.Module):
             return self._through("out_norm", y)
         if getattr(self, "_is_replica", False):  # a replica lists no parameters to widen
-            y = y.to(cast(Tensor, self.x_proj_weight).dtype)
+            y = y.to(_core_parameters(self)[0].dtype)
         return SS2D._normalise_in_float32(cast(SS2D, self), y)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -77,6 +77,17 @@ def fuse(layer: nn.Module, form: Form) -> None:
     attributes["fused_form"] = form
     if not isinstance(layer, Fused):
         layer.__class__ = _fused_class(cast(Any, type(layer)))
+
+
+def projection_names(layer: nn.Module) -> tuple[str, str]:
+    """VMamba's single-file model keeps the two projections in grouped linear layers."""
+    return ("x_proj", "dt_projs") if hasattr(getattr(layer, "dt_projs", None), "weight") else PROJECTIONS
+
+
+def _core_parameters(layer: Any) -> tuple[Tensor, ...]:
+    parts = (getattr(layer, name) for name in projection_names(layer))
+    x_proj, dt_projs = (p if isinstance(p, Tensor) else p.weight.unflatten(0, (4, -1)) for p in parts)
+    return x_proj, dt_projs, layer.dt_projs_bias, layer.A_logs, layer.Ds
 
 
 @cache

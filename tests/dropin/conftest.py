@@ -3,19 +3,25 @@ import sys
 import pytest
 
 import fastcrop
+from fastcrop.dropin.extensions import EXTENSIONS
+
+SHARED_NAMES = {*EXTENSIONS, "mamba_ssm", "vmamba", "csm_triton", "csms6s", "fork"}
+
+
+def forget_projects():
+    names = [name for name in sys.modules if name.partition(".")[0] in SHARED_NAMES]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """A folder on the path. What is imported from it, and `install`, are undone after the test."""
-    before = set(sys.modules)
+    """A folder on the path, with no project imported yet. Imports and `install` are undone afterwards."""
+    earlier = forget_projects()
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
-    for name in set(sys.modules) - before:
-        origin = str(getattr(getattr(sys.modules[name], "__spec__", None), "origin", ""))
-        if origin == "fastcrop.dropin" or origin.startswith(str(tmp_path)):
-            del sys.modules[name]
+    forget_projects()
+    sys.modules.update(earlier)
 
 
 @pytest.fixture

@@ -26,6 +26,9 @@ class SS2D(nn.Module):
         self.A_logs = nn.Parameter(torch.zeros(4 * inner, states))
         self.Ds = nn.Parameter(torch.ones(4 * inner))
 
+    def projections(self):
+        return self.x_proj_weight, self.dt_projs_weight
+
     def split(self, x):
         return cross_scan_fn(x)
 
@@ -34,8 +37,9 @@ class SS2D(nn.Module):
 
     def core(self, x):
         u, states = self.split(x), self.A_logs.shape[1]
-        low_rank, B, C = (self.x_proj_weight @ u).tensor_split([-2 * states, -states], dim=2)
-        u, delta = u.flatten(1, 2), (self.dt_projs_weight @ low_rank).flatten(1, 2)
+        x_proj, dt_projs = self.projections()
+        low_rank, B, C = (x_proj @ u).tensor_split([-2 * states, -states], dim=2)
+        u, delta = u.flatten(1, 2), (dt_projs @ low_rank).flatten(1, 2)
         y = self.scan(u, delta, -self.A_logs.exp(), B, C, self.Ds, self.dt_projs_bias.flatten())
         return cross_merge_fn(y.view(len(x), 4, *x.shape[1:])).view(x.shape)
 
@@ -43,6 +47,18 @@ class SS2D(nn.Module):
         x, z = self.in_proj(x).chunk(2, dim=-1)
         y = self.core(self.act(self.conv2d(x.movedim(-1, 1))))
         return self.dropout(self.out_proj(self.out_norm(y.movedim(1, -1)) * F.silu(z))) * scale
+
+
+class LinearProjections(SS2D):
+    """As VMamba's single-file model."""
+
+    def __init__(self):
+        super().__init__()
+        del self.x_proj_weight, self.dt_projs_weight
+        self.x_proj, self.dt_projs = nn.Linear(8, 32, bias=False), nn.Linear(2, 32, bias=False)
+
+    def projections(self):
+        return self.x_proj.weight.view(4, 8, 8), self.dt_projs.weight.view(4, 8, 2)
 
 
 class Ungated(SS2D):

@@ -1,7 +1,9 @@
 import re
 import sys
+import sysconfig
 from importlib import import_module, invalidate_caches
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,13 @@ EDITS = [("(x, *options)\n", "(x.flip(2), *options)\n"), ("scans=0", "scans=2")]
 INTERFACE = "mamba_ssm.ops.selective_scan_interface"
 OPTIONAL_EXTENSION = "try:\n import selective_scan_cuda\nexcept ImportError:\n selective_scan_cuda = None"
 X = torch.arange(24.0).view(1, 2, 3, 4)
+
+
+@pytest.fixture(autouse=True)
+def _without_the_real_projects(project):
+    real = "csm_triton.py", "mamba_ssm/__init__.py"
+    in_site = sysconfig.get_paths()["purelib"]
+    sys.path[:] = [p for p in sys.path if p == in_site or not any(Path(p, name).exists() for name in real)]
 
 
 def write(folder, files):

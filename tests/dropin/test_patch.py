@@ -9,7 +9,7 @@ from torch import nn
 
 import fastcrop
 from fastcrop.dropin.vmamba import cross_scan_fn
-from tests.dropin.layers import SS2D, LowRank, Ungated
+from tests.dropin.layers import SS2D, LinearProjections, LowRank, Ungated
 from tests.numerics import TOLERANCE, assert_all_close, relative_error
 
 
@@ -28,7 +28,7 @@ def operators(function, *args):
     return {event.name for event in profile.events() if event.name.startswith("fastcrop::")}
 
 
-@pytest.fixture(params=[SS2D, Ungated, LowRank])
+@pytest.fixture(params=[SS2D, Ungated, LowRank, LinearProjections])
 def pair(request):
     """A layer, its patched copy, and an input that suits either layout."""
     original = request.param().eval()

@@ -25,11 +25,7 @@ def load(installed, monkeypatch):
             pytest.skip(f"needs the project that has {file} on PYTHONPATH")
         return importlib.import_module(name)
 
-    yield load
-    for name in "csms6s", "csm_triton", "vmamba":  # or the next install() warns that it came late
-        sys.modules.pop(name, None)
-    for name in [name for name in sys.modules if name.partition(".")[0] == "mamba_ssm"]:
-        del sys.modules[name]
+    return load
 
 
 def mamba_yolo(load):
