@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -23,43 +25,83 @@ FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-shared", "-fvisib
 if sys.platform != "darwin":  # Apple's compiler has no OpenMP
     FLAGS.append("-fopenmp")
 
+CUDA_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+CUDA_ARCHITECTURES = ["60", "70", "75", "80", "90"]  # a GPU also runs code for an earlier minor version
+OBJECTS = Path("build/native")  # not pip's temporary folder, so that a reinstall compiles only what changed
+
 
 class BuildWithNinja(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extensions(self) -> None:
+        for extension in self.extensions:
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        self._build("cpu", CPU_LIBRARIES, _cpu_rules)
+        if os.environ.get("FASTCROP_SKIP_CUDA") != "1":
+            self._build("cuda", [CUDA_LIBRARY], _cuda_rules)
+
+    def copy_extensions_to_source(self) -> None:
+        for extension in self.extensions:  # a library left from other sources would misread its arguments
+            Path(self.get_ext_filename(extension.name)).unlink(missing_ok=True)
+        super().copy_extensions_to_source()
+
+    def _build(self, backend: str, libraries: list[Extension], rules: Callable[[Extension], str]) -> None:
         import ninja
 
-        folder = Path(self.build_temp)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text("".join(map(self._ninja_rule, self.extensions)))
         program = os.path.join(ninja.BIN_DIR, "ninja") if ninja.BIN_DIR else "ninja"
-        result = subprocess.run([program, "-k", "0", "-f", str(folder / "build.ninja")], check=False)
-        for extension in self.extensions:
-            library, target = folder / extension.name, Path(self.get_ext_fullpath(extension.name))
-            target.unlink(missing_ok=True)
-            if result.returncode == 0:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(library, target)
-        if result.returncode != 0:
+        script = OBJECTS / f"{backend}.ninja"
+        OBJECTS.mkdir(parents=True, exist_ok=True)
+        try:
+            script.write_text(f"builddir = {OBJECTS.as_posix()}\n" + "".join(map(rules, libraries)))
+            subprocess.run([program, "-f", script], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            failure = f"csrc/{backend} did not build ({error})"
             if os.environ.get("FASTCROP_REQUIRE_NATIVE") == "1":
-                raise CompileError("csrc/ did not build, and FASTCROP_REQUIRE_NATIVE=1")
-            self.warn("csrc/ did not build: installing without the CPU backend")
-
-    def _ninja_rule(self, extension: Extension) -> str:
-        library = Path(self.build_temp, extension.name).as_posix()
-        command = shlex.join([*FLAGS, *extension.extra_compile_args])
-        return (
-            f"builddir = {_escape(self.build_temp)}\n"
-            f"rule {extension.name}\n  command = {os.environ.get('CXX', 'c++')} {command} $in -o $out\n"
-            f"build {_escape(library)}: {extension.name} {' '.join(extension.sources)}"
-            f" | {' '.join(extension.depends)}\n"
-        )
+                raise CompileError(f"{failure}, and FASTCROP_REQUIRE_NATIVE=1") from error
+            self.warn(f"{failure}: installing without the {backend!r} backend")
+            return
+        for library in libraries:
+            target = Path(self.get_ext_fullpath(library.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(OBJECTS / library.name, target)
 
 
-def _escape(path: str) -> str:
-    return path.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+def _rule(output: str, command: str, inputs: list[str], headers: list[str]) -> str:
+    return (
+        f"rule {output}\n  command = {command.replace('$', '$$')} $in -o $out\n"
+        f"build $builddir/{output}: {output} {' '.join(inputs)} | {' '.join(headers)}\n"
+    )
+
+
+def _cpu_rules(library: Extension) -> str:
+    command = f"{os.environ.get('CXX', 'c++')} {shlex.join([*FLAGS, *library.extra_compile_args])}"
+    return _rule(library.name, command, library.sources, library.depends)
+
+
+def _cuda_rules(library: Extension) -> str:
+    nvcc = _find_nvcc()
+    command = shlex.join([nvcc, *CUDA_FLAGS, *_architecture_flags(nvcc)])
+    objects = {f"{Path(source).stem}.o": source for source in library.sources}
+    rules = [_rule(name, f"{command} -c", [source], library.depends) for name, source in objects.items()]
+    linked = [f"$builddir/{name}" for name in objects]
+    return "".join(rules) + _rule(library.name, f"{command} -shared -cudart=static", linked, [])
+
+
+def _find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME")
+    if nvcc := (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc"):
+        return nvcc
+    raise OSError("nvcc is neither under CUDA_HOME nor on PATH; FASTCROP_SKIP_CUDA=1 does without it")
+
+
+def _architecture_flags(nvcc: str) -> list[str]:
+    """Machine code for the wanted GPUs that this nvcc knows, and the newest one's PTX for later GPUs."""
+    known = re.findall(r"sm_(\d+)", subprocess.check_output([nvcc, "--list-gpu-code"], text=True))
+    asked = map("".join, re.findall(r"(\d+)\.(\d)", os.environ.get("TORCH_CUDA_ARCH_LIST", "")))
+    chosen = sorted({*known} & {*asked} or {*known} & {*CUDA_ARCHITECTURES} or known, key=int)
+    codes = [*((number, "sm") for number in chosen), (chosen[-1], "compute")]
+    return [f"-gencode=arch=compute_{number},code={kind}_{number}" for number, kind in codes]
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -67,20 +109,17 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-def _cpu_files(pattern: str) -> list[str]:
-    return sorted(path.as_posix() for path in Path("csrc/cpu").glob(pattern))
+def _library(name: str, folder: str, suffix: str, flags: list[str]) -> Extension:
+    sources, headers = (sorted(p.as_posix() for p in Path(folder).glob(f"*{s}")) for s in (suffix, ".h"))
+    return Extension(
+        f"fastcrop.ops.{name}", sources, depends=headers, extra_compile_args=flags, optional=True
+    )
 
+
+CPU_LIBRARIES = [_library(f"libcpu_{name}", "csrc/cpu", ".cpp", f) for name, f in INSTRUCTION_SETS.items()]
+CUDA_LIBRARY = _library("libgpu_cuda", "csrc/cuda", ".cu", [])
 
 setup(
-    ext_modules=[
-        Extension(
-            f"fastcrop.ops.libcpu_{name}",
-            sources=_cpu_files("*.cpp"),
-            depends=_cpu_files("*.h"),
-            extra_compile_args=flags,
-            optional=True,
-        )
-        for name, flags in INSTRUCTION_SETS.items()
-    ],
+    ext_modules=[*CPU_LIBRARIES, CUDA_LIBRARY],
     cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},
 )

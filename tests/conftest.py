@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 import torch
 
+from tests.cuda_emulation import emulate
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -29,15 +31,22 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.fixture(params=["reference", "cpu", "cuda", pytest.param("triton", marks=pytest.mark.triton)])
 def backend(request):
     return request.param
 
 
 @pytest.fixture
 def device(backend):
-    """Where `backend` runs: Triton on the GPU if there is one, and otherwise in its interpreter."""
-    return "cuda" if backend == "triton" and HAS_GPU else "cpu"
+    """Where `backend` runs: Triton and CUDA on the GPU if there is one, and otherwise on the CPU."""
+    return "cuda" if backend in ("triton", "cuda") and HAS_GPU else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _emulated_cuda(request, monkeypatch):
+    """Without a GPU, a test whose `backend` is "cuda" runs the kernels' sources on the CPU."""
+    if not HAS_GPU and "backend" in request.fixturenames and request.getfixturevalue("backend") == "cuda":
+        emulate(monkeypatch)
 
 
 @pytest.fixture

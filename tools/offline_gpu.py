@@ -47,14 +47,18 @@ def compiling_for(target: str) -> Iterator[list[Launch]]:
         yield launches
 
 
+def cuobjdump(flag: str, file: str) -> str:
+    command = [str(_NVIDIA_TOOLS / "cuobjdump"), flag, file]
+    return subprocess.check_output(
+        command, text=True, stderr=subprocess.DEVNULL, env={"PATH": str(_NVIDIA_TOOLS)}
+    )
+
+
 def _disassemble(kernel: Any, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [str(_NVIDIA_TOOLS / "cuobjdump"), flag, file.name]
-        return subprocess.check_output(
-            command, text=True, stderr=subprocess.DEVNULL, env={"PATH": str(_NVIDIA_TOOLS)}
-        )
+        return cuobjdump(flag, file.name)
 
 
 def resources(kernel: Any) -> dict[str, int]:

@@ -1,11 +1,15 @@
 """Loading and calling the libraries built from csrc/."""
 
 import ctypes
+import math
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # DType
 
 
 def instruction_set() -> str:
@@ -14,18 +18,80 @@ def instruction_set() -> str:
     return capability if capability in ("avx2", "avx512") else "default"
 
 
-@cache
-def cpu_library() -> ctypes.CDLL:
-    path = Path(__file__).with_name(f"libcpu_{instruction_set()}.so")
+def _load(name: str, compiler: str) -> ctypes.CDLL:
+    path = Path(__file__).with_name(name)
     if not path.exists():
         raise OSError(
-            f"{path.name} was not built; reinstall with a C++ compiler (FASTCROP_REQUIRE_NATIVE=1 shows why)"
+            f"{name} was not built; reinstall with {compiler} (FASTCROP_REQUIRE_NATIVE=1 shows why)"
         )
     return ctypes.CDLL(str(path))
 
 
-def call_cpu(function: str, arguments: type[ctypes.Structure], **fields: int | Tensor) -> None:
-    """Call a C function that takes one struct of sizes and pointers."""
-    values = {name: v.data_ptr() if isinstance(v, Tensor) else v for name, v in fields.items()}
-    if getattr(cpu_library(), function)(ctypes.byref(arguments(**values))):
+@cache
+def cpu_library() -> ctypes.CDLL:
+    return _load(f"libcpu_{instruction_set()}.so", "a C++ compiler")
+
+
+@cache
+def cuda_library() -> ctypes.CDLL:
+    if torch.version.hip:
+        raise OSError("its kernels are for NVIDIA GPUs, and this torch is built for ROCm")
+    return _load("libgpu_cuda.so", "nvcc on PATH or under CUDA_HOME")
+
+
+def current_stream() -> tuple[int, int]:
+    """The current device's index, and the handle of its current stream."""
+    stream = torch.cuda.current_stream()
+    return stream.device_index, stream.cuda_stream
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def struct(*groups: tuple[Any, str]) -> Any:
+    """A C struct's type, from (type, "the names of consecutive fields") pairs."""
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
+# csrc/cuda/array.h: a tensor of up to four dimensions, with strides in bytes.
+Array = struct((ctypes.c_void_p, "data"), (ctypes.c_int, "dtype in_fours"), (ctypes.c_int64 * 4, "stride"))
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return dict(kind._fields_)
+
+
+def _array(tensor: Tensor) -> Any:
+    address, size, strides = tensor.data_ptr(), tensor.element_size(), tensor.stride()
+    in_fours = strides[-1] == 1 and math.gcd(address // size, tensor.shape[-1], *strides[:-1]) % 4 == 0
+    return Array(address, _DTYPES[tensor.dtype], in_fours, tuple(size * stride for stride in strides))
+
+
+def _packed(kind: Any, value: Any) -> Any:
+    """A dict fills a struct, leaving None as zeros; a tensor becomes an `Array` or a pointer."""
+    if isinstance(value, dict):
+        types = _field_types(kind)
+        return kind(**{name: _packed(types[name], v) for name, v in value.items() if v is not None})
+    if not isinstance(value, Tensor):
+        if kind is ctypes.c_int and value >= 2**30:  # leaves kernels room to round up, and to count bytes
+            raise NotImplementedError(f"each size must be below 2^30, got {value}")
+        return value
+    return _array(value) if kind is Array else value.data_ptr()
+
+
+def call_cpu(function: str, arguments: Any, **fields: Any) -> None:
+    """Call a C function that takes one struct, of type `arguments`."""
+    if getattr(cpu_library(), function)(ctypes.byref(_packed(arguments, fields))):
         raise MemoryError(f"{function} could not allocate its scratch memory")
+
+
+def call_cuda(function: str, arguments: Any, **fields: Any) -> None:
+    """Likewise, for one that queues kernels on the current stream."""
+    launch, (device, stream) = getattr(cuda_library(), function), current_stream()
+    launch.restype = ctypes.c_char_p
+    if error := launch(ctypes.byref(_packed(arguments, fields)), device, ctypes.c_void_p(stream)):
+        raise RuntimeError(f"{function} did not launch: {error.decode()}")

@@ -70,7 +70,7 @@ def test_random_sizes(backend, device):
         st.integers(1, 2 if interpreted else 5), side, side, st.integers(1, 70), st.integers(1, 20), states
     )
 
-    @settings(max_examples={"cpu": 25, "reference": 4, "triton": 3}[backend])
+    @settings(max_examples={"cpu": 25, "cuda": 6, "reference": 4, "triton": 3}[backend])
     @given(shapes, st.integers(0, 99))
     def matches(shape, seed):
         check(ss2d_inputs(*shape, device=device, seed=seed), backend)
@@ -166,15 +166,17 @@ def test_the_cpu_kernel_restores_subnormal_arithmetic():
 @pytest.mark.parametrize(
     "shape", [(2, 56, 50, 96, 6, 1), (2, 16, 16, 768, 48, 1), (2, 28, 33, 384, 12, 16)], ids=str
 )
-def test_full_size_layers(shape, dtype):
-    check(ss2d_inputs(*shape, dtype=dtype, device="cuda"), "triton")
+@pytest.mark.parametrize("gpu_backend", ["triton", "cuda"])
+def test_full_size_layers(shape, dtype, gpu_backend):
+    check(ss2d_inputs(*shape, dtype=dtype, device="cuda"), gpu_backend)
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits():
+@pytest.mark.parametrize("gpu_backend", ["triton", "cuda"])
+def test_offsets_past_32_bits(gpu_backend):
     if torch.cuda.mem_get_info()[0] < 48e9:
         pytest.skip("needs 48 GB of GPU memory")
     one = ss2d_inputs(1, 128, 128, 96, 6, 1, dtype=torch.bfloat16, device="cuda")
-    output = fastcrop.ss2d(**{**one, "x": one["x"].expand(1400, -1, -1, -1)}, backend="triton")
+    output = fastcrop.ss2d(**{**one, "x": one["x"].expand(1400, -1, -1, -1)}, backend=gpu_backend)
     assert output.numel() > 2**31
-    assert relative_error(output[-1:], fastcrop.ss2d(**one, backend="triton")) <= TOLERANCE[torch.bfloat16]
+    assert relative_error(output[-1:], fastcrop.ss2d(**one, backend=gpu_backend)) <= TOLERANCE[torch.bfloat16]

@@ -39,7 +39,7 @@ def train(backend, device):
     return [loss.item() for loss in losses], moves
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.mark.parametrize("backend", ["cpu", "cuda", pytest.param("triton", marks=pytest.mark.triton)])
 def test_same_losses_as_the_reference(backend, device):
     (losses, moves), (expected_losses, expected_moves) = train(backend, device), train("reference", "cpu")
     assert expected_losses[-1] < 0.9 * expected_losses[0]
