@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastcrop.nn import SS2D
+from fastcrop.nn.ss2d import normalise_in_float32
 from fastcrop.ops.ss2d import ss2d
 
 PROJECTIONS = "x_proj_weight", "dt_projs_weight"
@@ -59,11 +59,12 @@ class Fused(nn.Module):
         return x if submodule is None else submodule(x)
 
     def _normalise(self, y: Tensor, x: Tensor) -> Tensor:
-        if y.dtype == x.dtype or not isinstance(getattr(self, "out_norm", None), nn.Module):
+        norm = getattr(self, "out_norm", None)
+        if y.dtype == x.dtype or not isinstance(norm, nn.Module):
             return self._through("out_norm", y)
         if getattr(self, "_is_replica", False):  # a replica lists no parameters to widen
             y = y.to(_core_parameters(self)[0].dtype)
-        return SS2D._normalise_in_float32(cast(SS2D, self), y)
+        return normalise_in_float32(norm, y)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """The subclass has no importable name, so a copy makes it again."""

@@ -131,20 +131,21 @@ class SS2D(nn.Module):
         x = self.act(self.conv2d(x))
         core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
         y = ss2d(x, *core, backend=self.backend)
-        y = self.out_norm(y) if y.dtype == x.dtype else self._normalise_in_float32(y)
+        y = self.out_norm(y) if y.dtype == x.dtype else normalise_in_float32(self.out_norm, y)
         y = self.out_act(y.to(x.dtype))
         if self.gated:
             y = y * (self.act(z) if self.gate_is_activated else z)
         return self.dropout(self.out_proj(y))
 
-    def _normalise_in_float32(self, y: Tensor) -> Tensor:
-        """A float16 map's sum can pass 65,504, so the norm's weights are widened to meet it."""
-        weights = {name: weight.float() for name, weight in self.out_norm.named_parameters()}
-        with without_autocast(y.device):
-            return functional_call(self.out_norm, weights, (y,))
-
     def extra_repr(self) -> str:
         return f"d_state={self.d_state}, dt_rank={self.dt_rank}, forward_type={self.forward_type!r}"
+
+
+def normalise_in_float32(norm: nn.Module, y: Tensor) -> Tensor:
+    """A float16 map's sum can pass 65,504, so the norm's weights are widened to meet it."""
+    weights = {name: weight.float() for name, weight in norm.named_parameters()}
+    with without_autocast(y.device):
+        return functional_call(norm, weights, (y,))
 
 
 def _parse_forward_type(forward_type: str) -> re.Match[str]:
