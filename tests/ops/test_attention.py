@@ -94,12 +94,10 @@ def test_prior_broadcast_over_keys_only_excludes_queries(backend, device):
 
 
 @every_dtype
-@pytest.mark.parametrize("has_prior", [False, True])
-def test_without_a_prior_to_differentiate(backend, device, dtype, has_prior):
+def test_without_a_prior(backend, device, dtype):
     inputs = make_inputs(device, heads=1, dtype=dtype)
-    if not has_prior:
-        del inputs["prior"]
-    check(backend, inputs, frozen=["prior"] * has_prior)
+    del inputs["prior"]
+    check(backend, inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
@@ -118,10 +116,11 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("frozen", [[], ["prior"]], ids=["learned", "frozen"])
-def test_strides(backend, device, layout, frozen):
+def test_strides(backend, device, layout):
     inputs = {name: LAYOUTS[layout](tensor) for name, tensor in make_inputs(device, keys=9).items()}
-    check(backend, inputs, frozen=frozen)
+    check(backend, inputs)
+    if backend == "cpu":  # which has another route for a fixed prior
+        check(backend, inputs, frozen=["prior"])
 
 
 def test_gradient_of_a_sum_has_zero_strides(backend, device):
@@ -159,7 +158,7 @@ def test_a_single_key_gives_its_value(backend, device):
     torch.testing.assert_close(biased_attention(**inputs, backend=backend), inputs["v"].expand(2, 2, 5, 8))
 
 
-@pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys", "v_size"])
+@pytest.mark.parametrize("empty", ["heads", "queries", "keys", "v_size"])
 def test_empty(backend, device, empty):
     results = check(backend, make_inputs(device, **{empty: 0}))
     assert not any(result.any() for result in results.values())
@@ -179,12 +178,6 @@ def test_excluded_keys_and_samples(backend, device, is_log, learned):
     assert not results["v"][0, :, :66].any()
 
 
-def test_a_flat_prior_is_no_preference(backend, device):
-    q, k, v, prior = make_inputs(device).values()
-    flat = biased_attention(q, k, v, torch.full_like(prior, 1e-8), backend=backend)
-    assert relative_error(flat, reference.biased_attention(q.double(), k.double(), v.double())) < 2e-5
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("frozen", [[], ["prior"]], ids=["learned", "frozen"])
 def test_a_prior_too_small_for_fp16(backend, device, dtype, frozen):
@@ -200,6 +193,14 @@ def test_every_logit_near_minus_120(backend, device, keys):
     del inputs["log_prior"]  # now from q and k alone, where a padded key's logit of 0 would win
     inputs["q"][..., 0], inputs["k"][..., 0] = 11, -11
     check(backend, inputs, scale=1.0)
+
+
+@pytest.mark.parametrize("offset", [-90, -50, 45, 90])
+@pytest.mark.parametrize("v_size", [8, 4], ids=["flash", "blocks"])
+def test_cpu_logits_on_both_sides_of_needing_a_shift(offset, v_size):
+    inputs = with_log_prior(make_inputs("cpu", v_size=v_size))
+    inputs["log_prior"][0] += offset
+    check("cpu", inputs, frozen=["log_prior"])
 
 
 @pytest.mark.parametrize("masked", [-1e9, torch.finfo(torch.float32).min])

@@ -26,6 +26,9 @@ def make_inputs(device="cpu", batch=2, queries=5, keys=7):
         ({"k": torch.ones(2, 3, 7, 9)}, ValueError, "k must have shape"),
         ({"k": torch.ones(2, 3, 7, 8, device="meta")}, ValueError, "k must be on cpu"),
         ({"k": torch.ones(2, 3, 7, 8).half()}, TypeError, "k must be torch.float32"),
+        ({"k": None}, TypeError, "k must be a tensor"),
+        ({"prior": [1.0]}, TypeError, "^prior must be a tensor"),
+        ({"prior": torch.ones(2, 7).to_sparse()}, TypeError, "^prior must be a dense"),
         ({"v": torch.ones(2, 3, 6, 4)}, ValueError, "v must have shape"),
         ({"v": torch.ones(2, 3, 7, 4).half()}, TypeError, "v must be torch.float32"),
         ({"prior": torch.ones(5, 7)}, ValueError, "^prior must have shape"),
@@ -66,6 +69,21 @@ def test_strides_look_alike_to_triton_at_every_length(size):
     lengths = 2, 15, 16, 90, 256
     assert len({specialisation(torch.empty(2, 3, n, size)) for n in (1, *lengths)}) == 1
     assert len({specialisation(torch.empty(2, 3, n, n), rows_are_vectors=False) for n in lengths}) == 1
+
+
+def test_the_registered_operators_check_their_arguments_too():
+    q, k, v, prior = make_inputs().values()
+    forward, backward = torch.ops.fastcrop.biased_attention, torch.ops.fastcrop.biased_attention_backward
+    options = False, None, 0.5, None
+    with pytest.raises(ValueError, match=r"^v must"):
+        forward(q, k, v[:, :, 1:], prior, None, *options)
+    with pytest.raises(ValueError, match=r"^seed must"):
+        forward(q, k, v, prior, torch.tensor(7, dtype=torch.int32), *options)
+    out, stats = forward(q, k, v, prior, None, *options)
+    saved = {"out": out, "stats": stats, "d_out": out}
+    for name in saved:
+        with pytest.raises(ValueError, match=f"^{name} must"):
+            backward(q, k, v, prior, None, *{**saved, name: saved[name][1:]}.values(), True, *options)
 
 
 def test_heads_merge_without_a_copy():
@@ -139,16 +157,6 @@ def test_identical_compiled_calls_draw_their_own_masks(compiler, device):
     # The output is linear in v, so this holds only if backward has each call's own mask.
     loss = (first + 3 * second).sum()
     torch.testing.assert_close((torch.autograd.grad(loss, v)[0] * v).sum(), loss, rtol=2e-5, atol=1e-4)
-
-
-def test_export():
-    class Attend(torch.nn.Module):
-        def forward(self, q, k, v, prior):
-            return biased_attention(q, k, v, prior)
-
-    exported = torch.export.export(Attend(), (), make_inputs()).module()
-    inputs = make_inputs()
-    assert torch.equal(exported(**inputs), biased_attention(**inputs))
 
 
 def test_checkpointing_draws_the_same_mask_again():

@@ -13,7 +13,7 @@ from fastcrop.triton_kernels.common import INTERPRETED, LOG2_E
 
 
 @triton.jit
-def _log(x):
+def _log(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # NumPy warns of log(0)
         return tl.where(x == 0, -float("inf"), tl.log(tl.where(x == 0, 1.0, x)))
     elif is_hip():
@@ -24,7 +24,9 @@ def _log(x):
 
 
 @triton.jit
-def _locate(tensor, head, rows, columns, queries, keys):
+def _locate(
+    tensor: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tuple:
     if rows is None:
         return pointers(tensor, head, tl.zeros((), tl.int32), columns), columns < keys
     else:
@@ -32,7 +34,15 @@ def _locate(tensor, head, rows, columns, queries, keys):
 
 
 @triton.jit
-def load_log_prior(bias, head, rows, columns, queries, keys, IS_LOG: tl.constexpr):
+def load_log_prior(
+    bias: tl.tuple,
+    head: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    IS_LOG: tl.constexpr,
+) -> tl.tensor:
     """What to add to the scaled products, in fp32: -inf past the last key."""
     if bias is None:
         return tl.where(columns < keys, 0.0, -float("inf"))
@@ -43,7 +53,17 @@ def load_log_prior(bias, head, rows, columns, queries, keys, IS_LOG: tl.constexp
 
 
 @triton.jit
-def store_bias_gradient(d_bias, bias, head, rows, columns, queries, keys, d_logits, IS_LOG: tl.constexpr):
+def store_bias_gradient(
+    d_bias: tl.tuple,
+    bias: tl.tuple,
+    head: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    d_logits: tl.tensor,
+    IS_LOG: tl.constexpr,
+) -> None:
     if not IS_LOG:
         addresses, inside = _locate(bias, head, rows, columns, queries, keys)
         prior = tl.load(addresses, mask=inside, other=1.0).to(tl.float32)

@@ -7,7 +7,14 @@ _ROUNDS = tl.constexpr(7)
 
 
 @triton.jit
-def kept(seed, threshold, head, rows, first_key, KEYS: tl.constexpr):
+def kept(
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    head: tl.tuple,
+    rows: tl.tensor,
+    first_key: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
     """Which weights of a (rows, KEYS) tile survive; `first_key` is a multiple of KEYS.
 
     One Philox call serves eight weights, with 16 bits each: the eight that one thread holds of a

@@ -16,13 +16,13 @@ _RUN_TIME = ["heads", "queries", "keys", "threshold"]
 
 
 @triton.jit
-def _exp(x):
+def _exp(x: tl.tensor) -> tl.tensor:
     # Logits stay in base e: scaling them first would turn a huge finite log-prior into -inf.
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
-def _place(blocks, heads, queries):
+def _place(blocks: tl.tensor, heads: tl.tensor, queries: tl.tensor) -> tuple:
     """This program's block, its (batch, head) pair, and the number of rows before that head's."""
     index = tl.program_id(0) // blocks
     head = (index // heads).to(tl.int64), (index % heads).to(tl.int64)
@@ -31,11 +31,12 @@ def _place(blocks, heads, queries):
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_forward(
-    Q, K, V, Bias, seed_ptr, Out, stats_ptr,
-    heads, queries, keys, scale, threshold, gain,
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed_ptr: tl.tensor, Out: tl.tuple,
+    stats_ptr: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
+    threshold: tl.tensor, gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     block, head, first_row = _place(tl.cdiv(queries, OWN), heads, queries)
     rows = block * OWN + tl.arange(0, OWN)
     q = load_rows(Q, head, rows, queries, SIZE)
@@ -71,7 +72,17 @@ def attention_forward(
 
 
 @triton.jit
-def _load_queries(Q, Out, DOut, stats_ptr, head, rows, queries, SIZE: tl.constexpr, V_SIZE: tl.constexpr):
+def _load_queries(
+    Q: tl.tuple,
+    Out: tl.tuple,
+    DOut: tl.tuple,
+    stats_ptr: tl.tensor,
+    head: tl.tuple,
+    rows: tl.tensor,
+    queries: tl.tensor,
+    SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+) -> tuple:
     """What backward needs of some queries. `mean` is the weighted mean of the weights' gradients."""
     q = load_rows(Q, head, rows, queries, SIZE)
     d_out = load_rows(DOut, head, rows, queries, V_SIZE)
@@ -82,7 +93,14 @@ def _load_queries(Q, Out, DOut, stats_ptr, head, rows, queries, SIZE: tl.constex
 
 
 @triton.jit
-def _through_softmax(shifted, log_sum, d_weights, mean, keep, gain):
+def _through_softmax(
+    shifted: tl.tensor,
+    log_sum: tl.tensor,
+    d_weights: tl.tensor,
+    mean: tl.tensor,
+    keep: tl.tensor,
+    gain: tl.tensor,
+) -> tuple:
     """The weights that dropout left, without its gain, and the logits' gradient."""
     weights = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E)
     if keep is None:
@@ -94,11 +112,13 @@ def _through_softmax(shifted, log_sum, d_weights, mean, keep, gain):
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_backward(
-    Q, K, V, Bias, seed_ptr, Out, stats_ptr, DOut, DQ, DK, DV, DBias,
-    heads, queries, keys, scale, threshold, gain,
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed_ptr: tl.tensor, Out: tl.tuple,
+    stats_ptr: tl.tensor, DOut: tl.tuple, DQ: tl.tuple, DK: tl.tuple, DV: tl.tuple, DBias: tl.tuple,
+    heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A head's first programs own queries and make dq; the rest own keys and make dk and dv."""
     query_blocks = tl.cdiv(queries, OWN)
     block, head, first_row = _place(query_blocks + tl.cdiv(keys, OWN), heads, queries)
@@ -121,11 +141,12 @@ def attention_backward(
 
 @triton.jit
 def _query_gradients(
-    Q, K, V, Bias, seed, Out, stats_ptr, DOut, DQ, DBias,
-    head, first, queries, keys, scale, threshold, gain,
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed: tl.tensor, Out: tl.tuple,
+    stats_ptr: tl.tensor, DOut: tl.tuple, DQ: tl.tuple, DBias: tl.tuple, head: tl.tuple, first: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor, gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     rows = first + tl.arange(0, OWN)
     q, d_out, shift, log_sum, mean = _load_queries(Q, Out, DOut, stats_ptr, head, rows, queries, SIZE, V_SIZE)
 
@@ -152,11 +173,13 @@ def _query_gradients(
 
 @triton.jit
 def _key_gradients(
-    Q, K, V, Bias, seed, Out, stats_ptr, DOut, DK, DV, DBias,
-    head, first, queries, keys, scale, threshold, gain,
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed: tl.tensor, Out: tl.tuple,
+    stats_ptr: tl.tensor, DOut: tl.tuple, DK: tl.tuple, DV: tl.tuple, DBias: tl.tuple, head: tl.tuple,
+    first: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Tiles here are (keys, queries), so that the weights enter their products from registers."""
     columns = first + tl.arange(0, OWN)
     k = load_rows(K, head, columns, keys, SIZE)

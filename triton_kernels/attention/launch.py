@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastcrop.triton_kernels.attention.kernels import attention_backward, attention_forward
 from fastcrop.triton_kernels.attention.strided import strided
+from fastcrop.triton_kernels.common import ceil_div
 
 MAX_HEAD_SIZE = 256
 
@@ -89,7 +90,7 @@ def _shared_arguments(
 
 
 def _grid(q: Tensor, tiling: Tiling, *lengths: int) -> tuple[int]:
-    return (q.shape[0] * q.shape[1] * sum(-(-length // tiling.own) for length in lengths),)
+    return (q.shape[0] * q.shape[1] * sum(ceil_div(length, tiling.own) for length in lengths),)
 
 
 def forward(

@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastcrop.triton_kernels.common import disguise, reveal
+
 
 def strided(tensor: Tensor | None, *, rows_are_vectors: bool = True) -> tuple[Any, ...] | None:
     """The kernel argument for `tensor`, which is broadcast along dimensions of size 1.
@@ -26,41 +28,45 @@ def strided(tensor: Tensor | None, *, rows_are_vectors: bool = True) -> tuple[An
 def _encode(shape: tuple[int, ...], strides: tuple[int, ...], rows_are_vectors: bool) -> tuple[Any, ...]:
     *outer, column = (stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     unit = math.gcd(16, shape[-1], *outer) if rows_are_vectors else 1
-    return *(stride // unit * 2 + 3 for stride in outer), column * 2 - 1, tl.constexpr(unit)
+    return *(disguise(stride // unit) for stride in outer), column * 2 - 1, tl.constexpr(unit)
 
 
 @triton.jit
-def pointers(tensor, head, rows, columns):
+def pointers(tensor: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Addresses within one head, a (batch, head) pair of int64. `rows` and `columns` broadcast."""
-    start = tensor[0] + (head[0] * _outer(tensor[1]) + head[1] * _outer(tensor[2])) * tensor[5]
-    row_offsets = rows.to(tl.int64) * _outer(tensor[3]) * tensor[5]
+    start = tensor[0] + (head[0] * reveal(tensor[1]) + head[1] * reveal(tensor[2])) * tensor[5]
+    row_offsets = rows.to(tl.int64) * reveal(tensor[3]) * tensor[5]
     return start + row_offsets + columns.to(tl.int64) * ((tensor[4] + 1) // 2)
 
 
-@triton.jit
-def _outer(encoded):
-    return (encoded >> 1) - 1
-
-
 @triton.constexpr_function
-def padded(size):
+def padded(size: int) -> int:
     """The width of a tile that holds `size` columns and that `tl.dot` accepts."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit
-def _tile(tensor, head, rows, length, SIZE: tl.constexpr):
+def _tile(tensor: tl.tuple, head: tl.tuple, rows: tl.tensor, length: tl.tensor, SIZE: tl.constexpr) -> tuple:
     columns = tl.arange(0, padded(SIZE))[None, :]
     return pointers(tensor, head, rows[:, None], columns), (rows[:, None] < length) & (columns < SIZE)
 
 
 @triton.jit
-def load_rows(tensor, head, rows, length, SIZE: tl.constexpr):
+def load_rows(
+    tensor: tl.tuple, head: tl.tuple, rows: tl.tensor, length: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
     addresses, inside = _tile(tensor, head, rows, length, SIZE)
     return tl.load(addresses, mask=inside, other=0.0)
 
 
 @triton.jit
-def store_rows(tensor, head, rows, length, SIZE: tl.constexpr, values):
+def store_rows(
+    tensor: tl.tuple,
+    head: tl.tuple,
+    rows: tl.tensor,
+    length: tl.tensor,
+    SIZE: tl.constexpr,
+    values: tl.tensor,
+) -> None:
     addresses, inside = _tile(tensor, head, rows, length, SIZE)
     tl.store(addresses, values.to(addresses.dtype.element_ty), mask=inside)

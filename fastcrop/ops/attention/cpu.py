@@ -2,6 +2,8 @@
 
 PyTorch's flash kernel needs equal head sizes, and has neither dropout nor a gradient for the bias.
 Every other call takes plain matrix products, a block at a time so that the weights stay in cache.
+Both routes first do without a shift, which saves half the passes over the weights. The rare call whose
+logits turn out too large or too small for that is made again with one.
 """
 
 import itertools
@@ -14,6 +16,7 @@ from torch import Tensor
 from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
 from fastcrop.ops.attention.dropout import Dropout
 
+_LOG2_E = math.log2(math.e)
 _MIN_QUERIES = 128  # thinner blocks spend their time reading k and v again
 
 # The public function does not return the log-sum-exp, which backward needs.
@@ -35,22 +38,38 @@ def forward(
     scale: float,
 ) -> None:
     log_prior = to_log_prior(bias, is_log, stats.dtype)
+    shift, log_sum = stats.zero_().split(1, dim=-1)
     if _suits_flash(q, k, v, dropout):
-        results = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
-        if _is_precise(results[1]):
-            out.copy_(results[0])
-            stats[..., 0], stats[..., 1] = results[1], 0
-            return
-    for rows in _blocks(q, k):
-        logits = _logits(q[rows].float(), k[rows[:2]].float(), _part(log_prior, rows), scale)
-        peak = logits.amax(dim=-1, keepdim=True)
-        peak.masked_fill_(peak.isneginf(), 0)
-        weights = _exp_(logits.sub_(peak))
-        total = weights.sum(dim=-1, keepdim=True).clamp_(min=1)  # below 1 only in a row with no key
+        out[...], log_sum[..., 0] = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
+    else:
+        _attend(q, k, v, log_prior, scale, dropout, None, out, log_sum)
+    if not _is_moderate(log_sum):
+        q, k = q.float(), k.float()
+        for rows in _blocks(q, k):
+            shift[rows] = _logits(q, k, log_prior, scale, rows).amax(dim=-1, keepdim=True)
+        _attend(q, k, v, log_prior, scale, dropout, shift.masked_fill_(shift.isneginf(), 0), out, log_sum)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_prior: Tensor | None,
+    scale: float,
+    dropout: Dropout | None,
+    shift: Tensor | None,
+    out: Tensor,
+    log_sum: Tensor,
+) -> None:
+    v = v.float()
+    for rows, weights in _weights(q.float(), k.float(), log_prior, scale, shift):
+        total = weights.sum(dim=-1, keepdim=True)
+        if shift is not None:
+            total.clamp_(min=1)  # below 1 only in a row with no key
         if dropout:
             weights *= dropout.factors(rows, k.shape[2], weights.dtype)
-        torch.div(weights @ v[rows[:2]].float(), total, out=out[rows])
-        stats[rows] = torch.cat([peak, total.log()], dim=-1)
+        torch.div(weights @ v[rows[:2]], total, out=out[rows])
+        torch.log(total, out=log_sum[rows])
 
 
 def backward(
@@ -72,19 +91,22 @@ def backward(
     log_prior = to_log_prior(bias, is_log, stats.dtype)
     # Without matrix units, backward is several times slower in 16 bits than in fp32.
     q, k, v, out, d_out = (tensor.float() for tensor in (q, k, v, out, d_out))
-    if _suits_flash(q, k, v, dropout) and not needs_d_bias and _is_precise(lse := stats.sum(dim=-1)):
-        grads = _flash_backward(d_out, q, k, v, out, lse, 0.0, False, attn_mask=log_prior, scale=scale)
-        for target, grad in zip((dq, dk, dv), grads, strict=True):
-            target.copy_(grad)
+    log_sum_exp = stats.sum(dim=-1)
+    moderate = _is_moderate(log_sum_exp)
+    if moderate and _suits_flash(q, k, v, dropout) and not needs_d_bias:
+        grads = _flash_backward(
+            d_out, q, k, v, out, log_sum_exp, 0.0, False, attn_mask=log_prior, scale=scale
+        )
+        dq[...], dk[...], dv[...] = grads
         return None
 
     d_bias = stats.new_zeros(bias.shape) if bias is not None and needs_d_bias else None
+    shift, log_sum = (None, log_sum_exp[..., None]) if moderate else stats.split(1, dim=-1)
+    d_out = d_out / log_sum.exp()  # cheaper than dividing the weights
     mean = (out * d_out).sum(dim=-1, keepdim=True)
-    for rows in _blocks(q, k):
-        heads = rows[:2]
-        shift, log_sum = stats[rows].split(1, dim=-1)
-        weights = _exp_(_logits(q[rows], k[heads], _part(log_prior, rows), scale).sub_(shift).sub_(log_sum))
-        d_weights, survivors = d_out[rows] @ v[heads].mT, weights
+    for rows, weights in _weights(q, k, log_prior, scale, shift):
+        heads, d_rows = rows[:2], d_out[rows]
+        d_weights, survivors = d_rows @ v[heads].mT, weights
         if dropout:
             factors = dropout.factors(rows, k.shape[2], weights.dtype)
             d_weights *= factors
@@ -92,14 +114,16 @@ def backward(
         d_logits = d_weights.sub_(mean[rows]).mul_(weights)
 
         torch.mul(d_logits @ k[heads], scale, out=dq[rows])
-        key_parts = d_logits.mT @ (q[rows] * scale), survivors.mT @ d_out[rows]
+        key_parts = d_logits.mT @ q[rows], survivors.mT @ d_rows
         if rows[2].start == 0:
             key_sums = key_parts
         else:
             key_sums = key_sums[0].add_(key_parts[0]), key_sums[1].add_(key_parts[1])
         if rows[2].stop == q.shape[2]:
-            dk[heads], dv[heads] = key_sums
-        if (part := _part(d_bias, rows)) is not None:
+            torch.mul(key_sums[0], scale, out=dk[heads])
+            dv[heads] = key_sums[1]
+        if d_bias is not None:
+            part = _part(d_bias, rows)
             part += d_logits.sum_to_size(part.shape)
     return None if d_bias is None or bias is None else to_bias_gradient(d_bias, bias, is_log)
 
@@ -108,9 +132,9 @@ def _suits_flash(q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None) -> bo
     return not dropout and q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
 
 
-def _is_precise(log_sum_exp: Tensor) -> bool:
-    """Whether the flash kernel's one number a row can stand for `stats`, and is finite."""
-    return bool(log_sum_exp.abs().max() < 64)
+def _is_moderate(log_sum_exp: Tensor) -> bool:
+    """Whether exp(logit) fits fp32 with room to spare, and one number a row is precise enough."""
+    return log_sum_exp.abs().max().item() < 50  # NaN is not
 
 
 def _block_weights() -> int:
@@ -132,24 +156,26 @@ def _blocks(q: Tensor, k: Tensor) -> Iterator[Rows]:
     )
 
 
-def _part(bias: Tensor | None, rows: Rows) -> Tensor | None:
+def _part(bias: Tensor, rows: Rows) -> Tensor:
     """What applies to `rows` of a tensor that is broadcast."""
-    if bias is None:
-        return None
     return bias[
         tuple(span if size > 1 else slice(None) for span, size in zip(rows, bias.shape, strict=False))
     ]
 
 
-def _logits(q: Tensor, k: Tensor, log_prior: Tensor | None, scale: float) -> Tensor:
-    products = q @ k.mT
-    return (
-        products.mul_(scale)
-        if log_prior is None
-        else torch.add(log_prior, products, alpha=scale, out=products)
-    )
+def _logits(q: Tensor, k: Tensor, log_prior: Tensor | None, scale: float, rows: Rows) -> Tensor:
+    products = q[rows] @ k[rows[:2]].mT
+    if log_prior is None:
+        return products.mul_(scale)
+    return torch.add(_part(log_prior, rows), products, alpha=scale, out=products)
 
 
-def _exp_(x: Tensor) -> Tensor:
-    """`exp2` is faster than `exp`, and unlike it does not slow down on -inf or on underflow."""
-    return x.mul_(math.log2(math.e)).exp2_()
+def _weights(
+    q: Tensor, k: Tensor, log_prior: Tensor | None, scale: float, shift: Tensor | None
+) -> Iterator[tuple[Rows, Tensor]]:
+    """exp(logit - shift) by blocks, through `exp2`, which is faster and does not slow down on underflow."""
+    if shift is None:  # a huge log-prior must not be scaled before it is shifted
+        log_prior, scale = None if log_prior is None else log_prior * _LOG2_E, scale * _LOG2_E
+    for rows in _blocks(q, k):
+        logits = _logits(q, k, log_prior, scale, rows)
+        yield rows, (logits if shift is None else logits.sub_(shift[rows]).mul_(_LOG2_E)).exp2_()
