@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fastcrop import flops
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
 from fastcrop.bench.inputs import attention_inputs
 from fastcrop.ops.attention import backends, biased_attention
@@ -67,5 +68,6 @@ def cases(settings: Settings) -> Iterator[Case]:
                 contenders.pop("ours"),
                 contenders,
                 moved_bytes=elements * settings.dtype.itemsize * (3 if backward else 1),
-                flops=2 * batch * heads * queries * keys * (_SIZE + _VALUE_SIZE) * (3 if backward else 1),
+                flops=flops.biased_attention(*(inputs[name].shape for name in "qkv"))
+                * (3 if backward else 1),
             )

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastcrop.bench import vmamba_peer
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
-from fastcrop.bench.ss2d import forward_flops
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.training import create_model
 
@@ -64,7 +63,7 @@ def _work(model: nn.Module, images: Tensor, backward: bool, settings: Settings) 
 def _forward_flops(images: Tensor) -> int:
     with torch.device("meta"):
         model = create_model(_VARIANT)
-    with FlopCounterMode(display=False, custom_mapping={torch.ops.fastcrop.ss2d: forward_flops}) as counter:
+    with FlopCounterMode(display=False) as counter:
         model(images.to("meta"))
     return counter.get_total_flops()
 

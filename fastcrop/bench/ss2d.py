@@ -1,10 +1,10 @@
 """The fused core, at the shapes of VMamba-T's stages."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from fastcrop import flops
 from fastcrop.bench import vmamba_peer
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
 from fastcrop.bench.inputs import ss2d_inputs
@@ -41,15 +41,6 @@ def _shapes(settings: Settings) -> list[tuple[Shape, bool]]:
     ]
 
 
-def forward_flops(
-    x: Sequence[int], x_proj_weight: Sequence[int], dt_weight: Sequence[int], *_: object, **__: object
-) -> int:
-    """From the arguments' shapes: both projections and the recurrence, with exp and softplus as one each."""
-    rank = dt_weight[-1]
-    states = (x_proj_weight[1] - rank) // 2
-    return 4 * math.prod(x) * (2 * (rank + 2 * states) + 2 * rank + 5 + 7 * states)
-
-
 def cases(settings: Settings) -> Iterator[Case]:
     for shape, backward in _shapes(settings):
         inputs = ss2d_inputs(*shape, dtype=settings.dtype, device=settings.device)
@@ -69,7 +60,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             Contender(differentiated(ss2d, inputs, wanted, settings)),
             peers,
             moved_bytes=inputs["x"].nbytes * (5 if backward else 2),
-            flops=forward_flops(*(tensor.shape for tensor in inputs.values())) * (3 if backward else 1),
+            flops=flops.ss2d(*(tensor.shape for tensor in inputs.values())) * (3 if backward else 1),
         )
 
 
