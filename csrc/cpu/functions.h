@@ -15,27 +15,22 @@ FASTCROP_INLINE V polynomial(const V& x, const float (&coefficients)[N]) {
   return sum;
 }
 
-// 2^x for x <= 128: exactly 1 at 0, and never below 2^-125.
+constexpr float kLeastExponent = -125.0f, kMostExponent = 128.0f;
+
+// 2^(x y), for a product between those two: exactly 1 at 0. Fused, the product is never rounded.
 template <class V>
-FASTCROP_INLINE V exp2(V x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves round(x) in the low bits
-  x = at_least(x, -125.0f);
-  const V rounded = x + kRounder;
-  const V fraction = x - (rounded - kRounder);
-  const V power = polynomial(
-      fraction, {1.0f, 0.693147144f, 0.240223513f, 0.0555050021f, 0.00966624557f, 0.00133335387f});
+FASTCROP_INLINE V exp2_of_product(const V& x, const V& y) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const V rounded = x * y + kRounder;
+  const V fraction = x * y + (kRounder - rounded);
+  const V power =
+      polynomial(fraction, {1.0f, 0.693147144f, 0.240223513f, 0.0555050021f, 0.00966624557f, 0.00133335387f});
   return add_low_bits_to_exponent(power, rounded);
 }
 
 template <class V>
 FASTCROP_INLINE V exp_of_minus_abs(const V& x) {
-  return exp2(abs(x) * -kLog2E);
-}
-
-template <class V>
-FASTCROP_INLINE V exp(const V& x) {
-  const V e = exp_of_minus_abs(x);
-  return where_positive(x, 1.0f / e, e);
+  return exp2_of_product<V>(at_most(abs(x), -kLeastExponent / kLog2E), -kLog2E);
 }
 
 // max(z, 0) + log1p(e), for e = exp(-|z|): this form neither overflows nor loses a tiny step.

@@ -9,6 +9,8 @@
 #endif
 
 #define FASTCROP_INLINE inline __attribute__((always_inline))
+// For a lambda that only prefetches: unless it is inlined early, GCC finds it idle and drops the call.
+#define FASTCROP_KEEP __attribute__((always_inline))
 #define FASTCROP_UNROLL _Pragma("GCC unroll 16")
 
 namespace fastcrop {
@@ -66,7 +68,8 @@ struct Lanes {
 
   static FASTCROP_INLINE Lanes load(const void* source) {
     Lanes result;
-    FASTCROP_UNROLL for (int i = 0; i < K; ++i) result.part[i] = static_cast<const UnalignedRegister*>(source)[i];
+    FASTCROP_UNROLL for (int i = 0; i < K; ++i) result.part[i] =
+        static_cast<const UnalignedRegister*>(source)[i];
     return result;
   }
 
@@ -81,9 +84,15 @@ struct Lanes {
     return sum;
   }
 
-#define FASTCROP_OPERATOR(op)                                                     \
-  friend FASTCROP_INLINE Lanes operator op(const Lanes& a, const Lanes& b) {      \
-    return map([](Register x, Register y) { return x op y; }, a, b);              \
+  // sum + (a b).fold(), in multiply-adds alone.
+  friend FASTCROP_INLINE Register add_folded_product(Register sum, const Lanes& a, const Lanes& b) {
+    FASTCROP_UNROLL for (int i = 0; i < K; ++i) sum += a.part[i] * b.part[i];
+    return sum;
+  }
+
+#define FASTCROP_OPERATOR(op)                                                \
+  friend FASTCROP_INLINE Lanes operator op(const Lanes& a, const Lanes& b) { \
+    return map([](Register x, Register y) { return x op y; }, a, b);         \
   }
   FASTCROP_OPERATOR(+)
   FASTCROP_OPERATOR(-)
@@ -111,7 +120,8 @@ struct Lanes {
   }
 
   friend FASTCROP_INLINE Lanes add_low_bits_to_exponent(const Lanes& a, const Lanes& bits) {
-    return map([](Register x, Register n) { return Register(RegisterBits(x) + (RegisterBits(n) << 23)); }, a, bits);
+    return map([](Register x, Register n) { return Register(RegisterBits(x) + (RegisterBits(n) << 23)); }, a,
+               bits);
   }
 };
 

@@ -33,6 +33,15 @@ namespace {
 constexpr int kChunk = 64;            // CHUNK in arguments.py
 constexpr int kMaxColumns = 256 + 2;  // a table's rows at the most states
 
+// A tile is more streams than the processor follows by itself, and has as many cache lines as steps.
+struct Prefetch {
+  uintptr_t corner, stride;  // not pointers, as the tile may reach past its array
+
+  FASTCROP_INLINE void operator()(unsigned line) const {
+    __builtin_prefetch(reinterpret_cast<void*>(corner + line / 4 * stride + line % 4 * 64), 0, 2);
+  }
+};
+
 class Scanner {
  public:
   explicit Scanner(const ScanProblem& problem)
@@ -118,16 +127,21 @@ class Scanner {
   int64_t channel, start;                // the tile's corner
   int64_t next_channel, next_start;      // the next tile's
   int live, count;                       // its real channels and steps
-  std::vector<float> coefficient_rows;   // (B and C's states, step)
+  std::vector<float> coefficient_rows;   // (B and C's states, step): copies, where the chunk is padded
   std::vector<Register> d_coefficients;  // (chunk, B and C's states, step)
-  Chunk<kChunk, /*kMayGrow=*/true> chunk;
-  Block u[kChunk], slope[kChunk], z[kChunk], y[kChunk];
+  Chunk<kChunk> chunk;
+  Block u[skewed(kChunk)], slope[skewed(kChunk)], z[skewed(kChunk)], y[skewed(kChunk)];
 
   int table_rows() const { return states + 2; }
   int64_t sequence() const { return image * p.dim + channel; }
   float* checkpoint(int64_t index) const { return p.checkpoints + (sequence() * chunks + index) * states; }
+  const float* coefficient_row(const Strided& array, int n) const {
+    return corner(array, group, start) + n * array.strides[2];
+  }
   Coefficients coefficients(int n) const {
-    return {&coefficient_rows[n * kChunk], &coefficient_rows[(states + n) * kChunk], 1};
+    if (count < chunk.steps)
+      return {&coefficient_rows[n * kChunk], &coefficient_rows[(states + n) * kChunk], 1};
+    return {coefficient_row(p.B, n), coefficient_row(p.C, n), 1};
   }
 
   void enter_block(int64_t block) {
@@ -139,11 +153,11 @@ class Scanner {
     start = index * kChunk;
     count = std::min<int64_t>(kChunk, p.length - start);
     chunk.steps = round_up(count, kWideSteps);
+    if (count == chunk.steps) return;
     float* row = coefficient_rows.data();
     for (const Strided* array : {&p.B, &p.C}) {
-      const float* source = array->data + image * array->strides[0] + group * array->strides[1] + start;
       for (int n = 0; n < states; ++n, row += kChunk) {
-        std::fill(std::copy_n(source + n * array->strides[2], count, row), row + chunk.steps, 0.0f);
+        std::fill(std::copy_n(coefficient_row(*array, n), count, row), row + chunk.steps, 0.0f);
       }
     }
   }
@@ -153,10 +167,9 @@ class Scanner {
     next_start = index * kChunk;
   }
 
-  // A tile is more streams than the processor follows by itself, and has as many cache lines as steps.
-  FASTCROP_INLINE void prefetch_line(const Strided& array, int line) const {
-    __builtin_prefetch(corner(array, next_channel, next_start) + line / 4 * array.strides[1] + line % 4 * 16,
-                       0, 2);
+  Prefetch prefetch_next(const Strided& array) const {
+    if (!array.data) return {};
+    return {uintptr_t(corner(array, next_channel, next_start)), sizeof(float) * array.strides[1]};
   }
 
   // Lanes past the last channel load zeros, and their results are dropped.
@@ -193,26 +206,40 @@ class Scanner {
     if (p.delta_bias) load_columns(p.delta_bias + channel, 1, rows + states + 1, 1);
   }
 
-  // Also starts y, at D u.
-  template <bool kWithSlope, class... Arrays>
-  void load_steps(const Block* parameters, const Arrays... prefetched) {
+  // Also starts y, at D u, and meanwhile fetches the next tile.
+  template <bool kBackward>
+  void load_steps(const Block* parameters) {
     load_tile(p.u, u);
     load_tile(p.delta, chunk.dt);
     const Block skip = parameters[states], bias = parameters[states + 1];
     const int steps = chunk.steps;
     for (int t = 0; t < steps; ++t) chunk.dt[t] += bias;
+
+    // Spread over both passes, the requests seldom fill the processor's queue.
+    const Prefetch next_u = prefetch_next(p.u), next_delta = prefetch_next(p.delta),
+                   next_y = prefetch_next(kBackward ? p.dy : p.y), next_du = prefetch_next(p.du),
+                   next_d_delta = prefetch_next(p.d_delta);
+    const auto first = [=](int t) FASTCROP_KEEP { next_u(t), next_y(t); };
+    const auto second = [=](int t) FASTCROP_KEEP {
+      next_delta(t);
+      if (kBackward) next_du(t), next_d_delta(t);
+    };
     if (p.softplus) {
-      chunk.template apply_softplus<kWithSlope>(slope, [&](int t) { (prefetch_line(prefetched, t), ...); });
-    } else if (kWithSlope) {
+      chunk.template apply_softplus<kBackward>(slope, first, second);
+    } else if (kBackward) {
       std::fill_n(slope, steps, 1.0f);
     }
+    for (int t = p.softplus ? steps : 0; t < kChunk; ++t) first(t), second(t);
+
     for (int t = count; t < steps; ++t) chunk.dt[t] = slope[t] = 0.0f;  // padding leaves the state alone
-    for (int t = 0; t < steps; ++t) chunk.dt_x[t] = chunk.dt[t] * u[t], y[t] = skip * u[t];
+    chunk.find_longest();
+    for (int t = 0; t < steps; ++t) chunk.dt_x[t] = chunk.dt[t] * u[t];
+    for (int t = 0; (!kBackward || p.z.data) && t < steps; ++t) y[t] = skip * u[t];
     if (p.z.data) load_tile(p.z, z);
   }
 
   void scan_tile(const Block* parameters) {
-    load_steps<false>(parameters, p.u, p.delta);
+    load_steps<false>(parameters);
     for (int n = 0; n < states; ++n)
       carried[n] = chunk.advance(carried[n], parameters[n], coefficients(n), y);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
@@ -223,7 +250,7 @@ class Scanner {
   }
 
   void differentiate_tile(const Block* parameters, Block* d_parameters, Block* adjoints, Register* d_BC) {
-    load_steps<true>(parameters, p.u, p.delta, p.dy);
+    load_steps<true>(parameters);
     ChunkGradients<kChunk> grads(chunk.steps);
     load_tile(p.dy, grads.dy);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {

@@ -113,7 +113,7 @@ class Walker {
   int64_t offsets[kChunk], upcoming[kChunk];  // in a map, of this chunk and the next
   std::vector<float> rows, d_rows;            // (step, pitch): the chunk's projection
   std::vector<Register> d_coefficients;       // (B and C's states, step)
-  Chunk<kChunk, /*kMayGrow=*/false> chunk;
+  Chunk<kChunk> chunk;
   Block x[kChunk], slope[kChunk];
 
   int64_t group_states() const { return (end_block - first_block) * states; }
@@ -141,9 +141,9 @@ class Walker {
           for (int r = 0; r < rank; ++r) column[r * kBlock] = p.dt_weight[channel * rank + r];
           column[rank * kBlock] = p.dt_bias[channel];
           column[(rank + 1) * kBlock] = p.Ds[channel];
-          for (int n = 0; n < states; ++n) column[(rank + 2 + n) * kBlock] = p.A_logs[channel * states + n];
+          for (int n = 0; n < states; ++n)
+            column[(rank + 2 + n) * kBlock] = -std::exp(p.A_logs[channel * states + n]);
         }
-        for (int row = rank + 2; row < table_rows(); ++row) target[row] = 0.0f - exp(target[row]);
       }
     }
   }
@@ -224,7 +224,10 @@ class Walker {
         chunk.steps, rank, parameter(block, rank), [&](int t, int r) { return low_rank[t * pitch + r]; },
         [&](int r) { return weights[r]; }, [&](int t, const Block& delta) { chunk.dt[t] = delta; });
     chunk.template apply_softplus<kWithSlope>(
-        slope, [&](int t) { (__builtin_prefetch(maps + block * kBlock + upcoming[t], 0, 2), ...); });
+        slope,
+        [&](int t) FASTCROP_KEEP { (__builtin_prefetch(maps + block * kBlock + upcoming[t], 0, 2), ...); },
+        [](int) {});
+    chunk.find_longest();
   }
 
   void gather_input(int64_t block) {

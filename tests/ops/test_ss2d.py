@@ -111,6 +111,20 @@ def test_a_long_memory_stays_accurate():
     check(inputs, "cpu")
 
 
+def test_one_state_in_whole_blocks_of_channels():
+    check(ss2d_inputs(1, 7, 10, 32, 3, 1), "cpu")  # two chunks take the short path, and the last does not
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("backend", ["triton"])
+def test_the_variant_with_64_bit_strides(backend, device, monkeypatch):
+    from fastcrop.triton_kernels.ss2d import launch
+
+    sizes = launch._compile_time_sizes
+    monkeypatch.setattr(launch, "_compile_time_sizes", lambda *given: sizes(*given[:-1], True))
+    check(ss2d_inputs(1, 2, 3, 4, 1, 1, device=device), backend)
+
+
 def test_a_float16_sum_past_its_range_is_finite(backend, device):
     inputs = ss2d_inputs(1, 3, 3, 8, 1, 1, dtype=torch.float16, device=device)
     inputs["x"] *= 60
