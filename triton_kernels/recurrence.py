@@ -46,6 +46,7 @@ def chain(
         for i in tl.static_range(BATCHED):
             mask = live & (i < count)
             summaries += ((tl.load(spans + i * SPAN_STRIDE, mask), tl.load(states + i * STATE_STRIDE, mask)),)
+        tl.debug_barrier()  # nothing makes the thread that overwrites a summary the one that loaded it
         for i in tl.static_range(BATCHED):
             tl.store(states + i * STATE_STRIDE, carried, live & (i < count))
             carried = tl.exp2(summaries[i][0] * rate) * carried + summaries[i][1]

@@ -49,6 +49,16 @@ def test_every_kernel_compiles_and_fits(target, dtype, python):
         assert [row for row in rows if row["spilled"]] == []
 
 
+def test_the_scan_of_an_odd_length_compiles_for_amd(python):
+    script = """
+import torch
+from tools.kernel_costs import compiling_for, launch_scan
+with compiling_for("gfx942"):
+    launch_scan(torch.bfloat16, 1, length=49)
+"""
+    python("-c", script)
+
+
 def test_a_new_size_does_not_compile_again(python):
     script = """
 import torch

@@ -99,13 +99,14 @@ def scan_forward(
         u, dt = load_channels(scan.u, tile, chunk, S), load_step_size(scan, tile, chunk, S)[0]
         dt_u, span, y = dt * u, sum_runs(dt), _skip(scan, tile, u)
         is_last = chunk == tile.chunks - 1
-        leaving = tl.where(is_last, last_state_ptr + tile.sequence * S.N, states + S.N)
         for n in steps(tl.full((), S.N, tl.int32), num_stages=1):
             rate, entering = load_rate(scan, tile, n, S), tl.load(states + n, tile.real & (chunk > 0), 0.0)
             decay, drive = tl.exp2(dt * rate), dt_u * load_state_row(scan.B, tile, n, chunk, S)
             before, after = scan_chunk(decay, tl.exp2(span * rate), drive, entering, False)
             y += (decay * before + drive) * load_state_row(scan.C, tile, n, chunk, S)
-            store_run(leaving + n, after, RUNS - 1, tile.real & (is_last | (split == 0)))
+            # Two stores, because Triton 3.6 cannot choose between pointers for AMD.
+            store_run(last_state_ptr + tile.sequence * S.N + n, after, RUNS - 1, tile.real & is_last)
+            store_run(states + S.N + n, after, RUNS - 1, tile.real & ~is_last & (split == 0))
             tl.store(states + n, 0.0, tile.real & (chunk == 0))
         if scan.z is not None:
             z = load_channels(scan.z, tile, chunk, S)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcrop.ops.selective_scan.arguments import Scan, sum_gradients
+from fastcrop.ops.selective_scan.arguments import CHUNK, Scan, sum_gradients
 from fastcrop.triton_kernels.common import ceil_div, disguise
 from fastcrop.triton_kernels.selective_scan.kernels import (
     scan_backward,
@@ -57,6 +57,8 @@ def _compile_time_sizes(*sizes: int) -> Sizes:
 
 def _plan(scan: Scan, softplus: bool, dy: Tensor | None = None) -> Plan:
     (batch, groups, states, length), dim = scan.B.shape, scan.A.shape[0]
+    if length > 2**31 - CHUNK:
+        raise NotImplementedError(f"its kernels count steps in 32 bits, and L is {length}")
     sequences = {"u": scan.u, "delta": scan.delta, "B": scan.B, "C": scan.C, "z": scan.z, "dy": dy}
     strides = {
         name: [stride if size > 1 else 0 for size, stride in zip(t.shape[:-1], t.stride(), strict=False)]

@@ -7,6 +7,7 @@ makes them for every step. Blocks are (channels, steps).
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 RUN = tl.constexpr(8)
 RUNS = tl.constexpr(8)
@@ -66,7 +67,10 @@ def store_run(pointers: tl.tensor, values: tl.tensor, RUN_INDEX: tl.constexpr, m
 @triton.jit
 def _flat(block: tl.tensor) -> tl.tensor:
     """Where neither axis is contiguous, Triton 3.6 would lay lanes along the first."""
-    return tl.reshape(block, (block.numel,))
+    if is_hip():  # AMD's compiler cannot reshape pointers
+        return block
+    else:
+        return tl.reshape(block, (block.numel,))
 
 
 @triton.jit

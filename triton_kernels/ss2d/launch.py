@@ -38,6 +38,8 @@ def choose_config(kernel: Kernel, channels: int, rank: int, states: int, dtype: 
         return Config(32, 16 if kernel == "forward" and half else 8, warps=4)
     if kernel != "backward":
         return Config(32, 1, warps=2)
+    if rank > 128:  # loading ahead would overflow shared memory
+        return Config(32, 1, warps=4)
     # Few of these warps fit on a multiprocessor, so they load ahead. Wider blocks write fewer partials.
     if half:
         return Config(64, 1, warps=4, stages=2) if channels % 64 == 0 else Config(32, 1, warps=2, stages=2)
