@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import fastcrop
 from fastcrop.bench.inputs import scan_inputs
 from fastcrop.ops.backends import BackendError
+from fastcrop.ops.selective_scan.arguments import Scan
 from fastcrop.reference.selective_scan import selective_scan as reference
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
@@ -52,6 +53,7 @@ def test_the_reference_by_hand():
         pytest.param((2, 6, 49, 4, 2), True, id="49, grouped and gated"),
         pytest.param((1, 37, 196, 1), False, id="196, ragged channels"),
         pytest.param((1, 3, 257, 2), True, id="257, split into chunks"),
+        pytest.param((2, 1, 260, 1), False, id="split, in a batch"),
         pytest.param((1, 4, 64, 8), False, id="one whole chunk"),
         pytest.param((1, 2, 70, 16), False, id="16 states"),
     ],
@@ -132,6 +134,20 @@ def test_steps_that_a_naive_softplus_loses(bias, backend, device):
     check(inputs, backend)
 
 
+def test_decays_that_underflow_beside_weak_ones(backend, device):
+    inputs = scan_inputs(1, 3, 9, 2, device=device)
+    inputs["A"][1, 0] = -1e4
+    check(inputs, backend)
+
+
+def test_a_nan_made_on_a_gpu_is_not_lost(backend, device):
+    inputs = scan_inputs(1, 2, 4, 1, device=device)
+    inputs["A"].view(torch.int32)[0] = 0x7FFFFFFF
+    y = fastcrop.selective_scan(**inputs, delta_softplus=True, backend=backend)
+    assert y[0, 0].isnan().all()
+    assert y[0, 1].isfinite().all()
+
+
 def test_float16_past_its_range_with_fp32_output(backend, device):
     inputs = scan_inputs(1, 4, 20, 1, dtype=torch.float16, device=device)
     inputs |= {name: inputs[name] * 100 for name in "uBC"}
@@ -161,6 +177,22 @@ def test_views_of_one_projection(backend, device):
     inputs["delta"] = torch.randn(5, 2, 12, device=device).transpose(0, 1)
     inputs["A"] = inputs["A"].T.contiguous().T
     check(inputs, backend)
+
+
+def test_half_precision_rows_that_overlap(backend, device):
+    inputs = scan_inputs(1, 3, 9, 1, dtype=torch.bfloat16, device=device)
+    inputs["u"] = inputs["u"].flatten(1)[:, :11].unfold(1, 9, 1)
+    check(inputs, backend)
+
+
+@pytest.mark.triton
+def test_triton_declines_more_steps_than_it_can_count():
+    from fastcrop.triton_kernels.selective_scan.launch import forward
+
+    u = torch.empty(1, 1, 2**31, device="meta")
+    scan = Scan(u, u, u[0, :, :1], u[None], u[None], None, None, None)
+    with pytest.raises(NotImplementedError, match="32 bits"):
+        forward(u, scan, True, u, u, u)
 
 
 def test_mixed_dtypes_are_computed_in_fp32(backend, device):

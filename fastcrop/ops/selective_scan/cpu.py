@@ -13,7 +13,7 @@ from fastcrop.ops.selective_scan.arguments import Scan, sum_gradients
 cpu_library()  # a missing library makes this backend fail to load
 
 _SIZES = "batch dim length states groups softplus parts workers"
-_STRIDED = "u delta B C z y dy du d_delta dz"
+_STRIDED = ("u", "delta", "B", "C", "z", "y", "dy", "du", "d_delta", "dz")
 _POINTERS = "A D delta_bias last_state checkpoints d_last_state d_coefficients d_parameters"
 
 
@@ -24,7 +24,7 @@ class Strided(ctypes.Structure):
 class Problem(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in _SIZES.split()),
-        *((name, Strided) for name in _STRIDED.split()),
+        *((name, Strided) for name in _STRIDED),
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
     ]
 
@@ -37,10 +37,17 @@ def _sizes(scan: Scan, softplus: bool) -> dict[str, int]:
     )
 
 
+def _in_fp32(tensor: Tensor) -> Tensor:
+    """A plain cast may move L away from the innermost place, if the tensor's rows overlap."""
+    if tensor.dtype == torch.float32:
+        return tensor
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format)
+
+
 def _call(function: str, sizes: dict[str, int], **tensors: Tensor | None) -> None:
-    wide = {name: tensor.float() for name, tensor in tensors.items() if tensor is not None}
+    wide = {name: _in_fp32(tensor) for name, tensor in tensors.items() if tensor is not None}
     fields: dict[str, Any] = {
-        name: Strided(tensor.data_ptr(), tensor.stride()[:3]) if name in _STRIDED.split() else tensor
+        name: Strided(tensor.data_ptr(), tensor.stride()[:3]) if name in _STRIDED else tensor
         for name, tensor in wide.items()
     }
     call_cpu(function, Problem, **sizes, **fields)
