@@ -43,6 +43,7 @@ def launch_scan(dtype: torch.dtype, N: int, batch: int = 1, length: int = 3136) 
     """As VMamba calls it. A small batch is split into chunks, which takes every kernel."""
     scan = Scan(**scan_inputs(batch, 384, length, N, 4, dtype=dtype, device="meta"), z=None)
     y, last_state, checkpoints = torch.ops.fastcrop.selective_scan(*scan, True, False, None)
+    checkpoints = checkpoints.view(*last_state.shape[:2], -1, last_state.shape[2])
     selective_scan.forward(scan.u, scan, True, y, last_state, checkpoints)
     selective_scan.backward(scan.u, scan, True, y, None, checkpoints)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcrop import flops
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
 from fastcrop.bench.inputs import scan_inputs
 from fastcrop.ops.selective_scan import backends, selective_scan
@@ -43,7 +44,8 @@ def cases(settings: Settings) -> Iterator[Case]:
             Contender(differentiated(partial(selective_scan, delta_softplus=True), inputs, wanted, settings)),
             _cuda_peers(inputs) if settings.on_gpu else _pytorch_peers(inputs, settings),
             moved_bytes=8 * inputs["u"].nbytes + 6 * inputs["B"].nbytes,
-            flops=3 * inputs["u"].numel() * (5 + 7 * states),
+            flops=3
+            * flops.selective_scan(**{name: t.shape for name, t in inputs.items()}, delta_softplus=True),
         )
 
 

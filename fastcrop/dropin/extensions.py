@@ -118,8 +118,8 @@ def _forward(scan: Scan, softplus: bool, fp32_output: bool) -> list[Tensor]:
         )
     else:
         out, last_state = selective_scan(*scan, softplus, True, fp32_output=fp32_output)
-        checkpoints = last_state.new_empty((*last_state.shape[:2], 0, last_state.shape[2]))
-    return [out, _pack(checkpoints, last_state)]
+        checkpoints = last_state.new_empty(0)
+    return [out, _pack(checkpoints, last_state, scan.u.shape[2])]
 
 
 @torch.no_grad()
@@ -146,11 +146,11 @@ def _rows(chunks: int) -> int:
     return (chunks + 1) // 2 + 1
 
 
-def _pack(checkpoints: Tensor, last_state: Tensor) -> Tensor:
+def _pack(checkpoints: Tensor, last_state: Tensor, length: int) -> Tensor:
     """Rows are outermost in memory, so that the checkpoints stay one block that `bwd` need not copy."""
-    batch, dim, chunks, states = checkpoints.shape
+    (batch, dim, states), chunks = last_state.shape, (length + CHUNK - 1) // CHUNK
     x = last_state.new_empty((_rows(chunks), batch, dim, 2 * states))
-    x.view(-1)[: checkpoints.numel()] = checkpoints.view(-1)
+    x.view(-1)[: checkpoints.numel()] = checkpoints
     x[-1, :, :, 1::2] = last_state
     return x.permute(1, 2, 0, 3)
 
@@ -160,7 +160,7 @@ def _unpack(x: Tensor, scan: Scan) -> Tensor:
     chunks = (length + CHUNK - 1) // CHUNK
     _check_shape("x, the second result of fwd,", x, (batch, dim, _rows(chunks), 2 * states))
     shape = batch, dim, chunks, states
-    return x.permute(2, 0, 1, 3).reshape(-1)[: math.prod(shape)].view(shape)
+    return x.permute(2, 0, 1, 3).reshape(-1)[: math.prod(shape)]
 
 
 @torch.no_grad()

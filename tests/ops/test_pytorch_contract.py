@@ -22,7 +22,7 @@ def on_backend(backend, monkeypatch):
 
 @every_call
 def test_an_exported_program_takes_other_sizes_after_saving(call):
-    inputs, file = call.inputs(2, 9), io.BytesIO()
+    inputs, file = call.inputs(2, 3), io.BytesIO()
     torch.export.save(
         torch.export.export(call, (), inputs, dynamic_shapes=dynamic_shapes(call, inputs)), file
     )

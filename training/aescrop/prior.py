@@ -12,7 +12,20 @@ Grid = tuple[int, int]
 
 def saliency_prior(saliency: Tensor, grid: Grid) -> Tensor:
     """Area means of a (batch, 1, h, w) map."""
-    return _uniform_if_flat(F.adaptive_avg_pool2d(saliency.float(), grid)[:, 0])
+    rows, columns = (
+        _pooling(*sizes, saliency.device) for sizes in zip(saliency.shape[2:], grid, strict=True)
+    )
+    maps = saliency[:, 0].float()
+    low = _range(maps)[0]  # taken out, so that rounding cannot ripple a flat map
+    with without_autocast(saliency.device):
+        return _uniform_if_flat(rows.T @ (maps - low) @ columns + low)
+
+
+def _pooling(pixels: int, cells: int, device: torch.device) -> Tensor:
+    """Adaptive average pooling as a (pixels, cells) matrix. PyTorch's own exports with a fixed window."""
+    pixel, cell = torch.arange(pixels, device=device)[:, None], torch.arange(cells, device=device)
+    inside = ((pixel + 1) * cells > cell * pixels) & (pixel * cells < (cell + 1) * pixels)
+    return inside / inside.sum(0)
 
 
 @torch.no_grad()
@@ -45,7 +58,7 @@ def _resampling(cells: int, pixels: int, pooled: int, device: torch.device) -> t
     enlarge = F.interpolate(torch.eye(cells, device=device)[None], pixels, mode="linear")[0]
     centres = (torch.arange(cells, device=device) + 0.5) * (pixels / cells) - 0.5
     beside = torch.cat([centres.floor(), centres.ceil()]).long()
-    return enlarge[:, beside], F.adaptive_avg_pool1d(enlarge, pooled)
+    return enlarge[:, beside], enlarge @ _pooling(pixels, pooled, device)
 
 
 def _scaled(maps: Tensor, row_probes: Tensor, column_probes: Tensor) -> Tensor:

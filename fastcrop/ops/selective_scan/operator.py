@@ -8,6 +8,7 @@ A backend is called with u, which picks it, and then the whole `Scan`:
         float dtype. dy has y's dtype and unit stride along L; d_last_state is contiguous, or None.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -111,7 +112,8 @@ def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return (
         u.new_empty(u.shape, dtype=_output_dtype(u, fp32_output)),
         u.new_empty((u.shape[0], *scan.A.shape), dtype=wide),
-        u.new_empty(_checkpoints_shape(scan), dtype=wide),
+        # Flat, or torch.export would fix whether there is one chunk or several.
+        u.new_empty(math.prod(_checkpoints_shape(scan)), dtype=wide),
     )
 
 
@@ -134,7 +136,8 @@ def _forward(
         return y, last_state.zero_(), checkpoints
     scan = for_backend(given)
     result = y if y.dtype in (scan.u.dtype, torch.float32) else torch.empty_like(y, dtype=scan.u.dtype)
-    backends.run("forward", backend, scan.u, scan, softplus, result, last_state, checkpoints)
+    by_chunk = checkpoints.view(_checkpoints_shape(scan))
+    backends.run("forward", backend, scan.u, scan, softplus, result, last_state, by_chunk)
     return y.copy_(result), last_state, checkpoints
 
 
@@ -155,7 +158,8 @@ def _backward(
     _check_registered_form(given)
     u, wide = given.u, state_dtype(given.u)
     check_tensor("dy", dy, u.shape, device=u.device)
-    check_tensor("checkpoints", checkpoints, _checkpoints_shape(given), device=u.device, dtype=wide)
+    shape = _checkpoints_shape(given)
+    check_tensor("checkpoints", checkpoints, (math.prod(shape),), device=u.device, dtype=wide)
     if d_last_state is not None:
         check_tensor("d_last_state", d_last_state, (len(u), *given.A.shape), device=u.device, dtype=wide)
         d_last_state = d_last_state.contiguous()
@@ -164,7 +168,7 @@ def _backward(
     scan = for_backend(given)
     dy = along_length(dy, dy.dtype if dy.dtype == scan.u.dtype else wide)
     grads = backends.run(
-        "backward", backend, scan.u, scan, softplus, dy, d_last_state, checkpoints.contiguous()
+        "backward", backend, scan.u, scan, softplus, dy, d_last_state, checkpoints.contiguous().view(shape)
     )
     return [grad.to(t.dtype).contiguous() for grad, t in zip(grads, inputs, strict=True) if t is not None]
 
