@@ -8,6 +8,9 @@ namespace fastcrop {
 
 enum DType { kFloat32, kFloat16, kBFloat16 };
 
+// 16-bit numbers are exact in TF32, so their products can share fp32's code up to the instruction.
+FASTCROP_DEVICE bool on_tensor_cores(int dtype) { return FASTCROP_HAS_TF32 && dtype != kFloat32; }
+
 struct Array {
   char* data;  // null for an absent tensor
   int dtype;

@@ -16,8 +16,6 @@ FASTCROP_DEVICE int column_of(int item) { return threadIdx.x % 4 * 2 + (item / 4
 
 // c += a b, where `b(k, n)` reads shared memory. Only a's first `depth` columns count, and only c's first
 // `width` are needed; past those, a and b hold zeros.
-//
-// 16-bit numbers are exact in TF32, so they share fp32's code and only the instruction differs.
 template <int CItems, int AItems, class B>
 FASTCROP_DEVICE void multiply(Floats<CItems>& c, const Floats<AItems>& a, B b, int depth, int width,
                               int dtype) {
@@ -28,7 +26,7 @@ FASTCROP_DEVICE void multiply(Floats<CItems>& c, const Floats<AItems>& a, B b, i
       function(j);
     }
   };
-  if (FASTCROP_HAS_TF32 && dtype != kFloat32) {
+  if (on_tensor_cores(dtype)) {
     FASTCROP_UNROLL for (int i = 0; i < AItems; i += 4) {
       if (i % 16 == 0 && 2 * i >= depth) break;
       // The instruction wants columns t and t + 4, but any order will do if b's rows follow it.

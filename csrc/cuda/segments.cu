@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) carry_kernel(const Segments s) {
   const float A = strand(0).A(sequence % s.A_count, n);
   float value = adjoint && s.last_m ? s.last_m[(sequence * s.channels + channel) * s.states + n] : 0.0f;
   for (int first = 0; first < s.count; first += kAhead) {
-    const auto needed = [&](int i) { return first + i + 1 < s.count; };  // a lone segment has no summary
+    const auto needed = [&](int i) { return first + i + 1 < s.count; };  // the last has no summary
     const auto spans = each<kAhead>([&](int i) { return strand(first + i).span().get(0, needed(i)); });
     const auto leaving =
         each<kAhead>([&](int i) { return strand(first + i).own(tables, s.states).get(n, needed(i)); });

@@ -19,7 +19,6 @@ struct Problem {
   int64_t length;
   int groups, rows, blocks;  // a group's channels are split among `blocks` blocks of `rows` rows
   int softplus;
-
   Array u, delta, z, y, dy, du, d_delta, dz;  // (batch, channels, length)
   Array B, C;                                 // (batch, groups, states, length)
   Array dBC;                    // (2, batch * groups * blocks, states, length), fp32 and contiguous
@@ -113,8 +112,9 @@ class Walk {
     FASTCROP_ROLLED for (int first = 0; first < p.segments.states; first += kWindow) {
       if (first > 0) fill_window(first);
       const int end = min(p.segments.states, first + kWindow);
-      FASTCROP_ROLLED for (int n = first; n < end; ++n)
-          function(n, strand.A(0, n), window[n - first][0].get(), window[n - first][1].get());
+      FASTCROP_ROLLED for (int n = first; n < end; ++n) {
+        function(n, strand.A(0, n), window[n - first][0].get(), window[n - first][1].get());
+      }
     }
   }
 
@@ -124,8 +124,8 @@ class Walk {
 
   FASTCROP_DEVICE Run step_sizes(const Eight& delta_bits) const {
     const float bias = parameter(p.delta_bias);
-    const Run delta = delta_bits.widened(p.delta.dtype),
-              z = each<kRun>([&](int t) { return delta[t] + bias; });
+    const Run delta = delta_bits.widened(p.delta.dtype);
+    const Run z = each<kRun>([&](int t) { return delta[t] + bias; });
     return within_length(p.softplus ? each<kRun>([&](int t) { return softplus(z[t]); }) : z);
   }
 
@@ -154,8 +154,8 @@ FASTCROP_DEVICE float chain(float factor, float value, float& carried) {
   };
   if (place == 0) value += factor * carried;
   FASTCROP_UNROLL for (int by = 1; by < kLanes; by *= 2) {
-    const float earlier_value = earlier(value, by),
-                earlier_factor = 2 * by < kLanes ? earlier(factor, by) : 1;
+    const float earlier_value = earlier(value, by);
+    const float earlier_factor = 2 * by < kLanes ? earlier(factor, by) : 1;
     if (place >= by) value += factor * earlier_value, factor *= earlier_factor;
   }
   const float entering = carried;
@@ -173,6 +173,7 @@ FASTCROP_DEVICE Run gated(const Run& y, const Run& z) {
 template <bool Reverse>
 __global__ void __launch_bounds__(kMaxThreads, 3) scan_summarize(const Problem p) {
   Walk<Reverse> walk(p, shared<Window>());
+  if (walk.strand.segment == (Reverse ? 0 : p.segments.count - 1)) return;  // no segment follows it
   const Column summaries = Reverse ? walk.strand.m() : walk.strand.h();
   const Array& source = Reverse ? p.dy : p.u;
   float span = 0;

@@ -23,12 +23,15 @@ struct Problem {
   float* checkpoints;  // (sequences, runs, states + 1, channels): h and the span since the segment began
 };
 
+struct PaddedRun {
+  Run steps;
+  float padding[4];  // spreads the lanes over the banks
+};
+
 struct WarpMemory {
   Vector<int, kRun> pixels;
-  struct {
-    Run steps;
-    float padding[4];  // spreads the lanes' stores over the banks
-  } window[kWarp];     // 32 columns of the run's projection
+  PaddedRun window[kWarp];    // 32 columns of the run's projection
+  PaddedRun products[kWarp];  // on their way from the tensor cores' layout to a channel in each lane
 };
 
 class Walk {
@@ -84,20 +87,11 @@ class Walk {
   }
 
   // The projection passes through the window in the order of its use: the low-rank step, padded to an
-  // even width, and then each state's B and C. So these two must be called in that order.
+  // even width, and then each state's B and C. So `step_sizes` must come before `each_state`.
   FASTCROP_DEVICE Run step_sizes() const {
     const float bias = parameter(p.dt_bias);
-    Run z = each<kRun>([&](int) { return bias; });
-    for (int first = 0; first < p.rank; first += kWarp) {
-      fill_window(first);
-      const int columns = min(kWarp, p.rank - first);
-      _Pragma("unroll 2") for (int r = 0; r < columns; ++r) {
-        const float weight = parameter(p.dt_weight, p.rank, first + r);
-        const Run low_rank = memory.window[r].steps;
-        FASTCROP_UNROLL for (int t = 0; t < kRun; ++t) z[t] += weight * low_rank[t];
-      }
-    }
-    z = each<kRun>([&](int t) { return softplus(z[t]); });
+    Run z = on_tensor_cores(p.x.dtype) ? project_on_tensor_cores() : project();
+    z = each<kRun>([&](int t) { return softplus(z[t] + bias); });
     return count == kRun ? z : each<kRun>([&](int t) { return t < count ? z[t] : 0.0f; });
   }
 
@@ -108,8 +102,9 @@ class Walk {
       if (place % kWarp == 0) fill_window(place);
       const auto* B_and_C = memory.window + place % kWarp;
       const int end = min(p.segments.states, n + int(kWarp - place % kWarp) / 2);
-      FASTCROP_ROLLED for (; n < end; ++n, B_and_C += 2)
-          function(n, strand.A(direction, n), B_and_C[0].steps, B_and_C[1].steps);
+      FASTCROP_ROLLED for (; n < end; ++n, B_and_C += 2) {
+        function(n, strand.A(direction, n), B_and_C[0].steps, B_and_C[1].steps);
+      }
     }
   }
 
@@ -136,6 +131,48 @@ class Walk {
     return {array.at(image, 0, k, l), uint32_t(array.stride[1]), memory.pixels};
   }
 
+  // dt_weight times the low-rank step.
+  FASTCROP_DEVICE Run project() const {
+    Run z = {};
+    FASTCROP_ROLLED for (int first = 0; first < p.rank; first += kWarp) {
+      fill_window(first);
+      const int columns = min(kWarp, p.rank - first);
+      _Pragma("unroll 2") for (int r = 0; r < columns; ++r) {
+        const float weight = parameter(p.dt_weight, p.rank, first + r);
+        const Run low_rank = memory.window[r].steps;
+        FASTCROP_UNROLL for (int t = 0; t < kRun; ++t) z[t] += weight * low_rank[t];
+      }
+    }
+    return z;
+  }
+
+  // The same as four products of 16 channels by 8 steps. What the window holds past the rank meets zeros.
+  FASTCROP_DEVICE Run project_on_tensor_cores() const {
+    const int g = lane / 4, t = lane % 4, channels = p.segments.channels, channel = block * kWarp + g;
+    float z[2][2][4] = {};
+    FASTCROP_ROLLED for (int first = 0; first < p.rank; first += 8) {
+      const auto weights = each<2>([&](int k) {
+        const int r = first + 2 * t + k, wanted = r < p.rank ? channels - channel : 0;
+        const float* const row =
+            advanced(p.dt_weight + channel, direction * p.rank + r, channels * sizeof(float));
+        return each<4>([&](int i) { return 8 * i < wanted ? __ldg(row + 8 * i) : 0.0f; });
+      });
+      if (first % kWarp == 0) fill_window(first);
+      const PaddedRun* const low_rank = memory.window + first % kWarp + 2 * t;
+      FASTCROP_UNROLL for (int i = 0; i < 4; ++i) {
+        const int m = i / 2 * 2, step = i % 2 * 8 + g;
+        mma_tf32(z[i / 2][i % 2], {weights[0][m], weights[0][m + 1], weights[1][m], weights[1][m + 1]},
+                 {low_rank[0].steps[step], low_rank[1].steps[step]});
+      }
+    }
+    FASTCROP_UNROLL for (int i = 0; i < kRun; ++i) {
+      memory.products[i / 8 * 16 + i / 2 % 2 * 8 + g].steps[i / 4 % 2 * 8 + 2 * t + i % 2] =
+          z[i / 8][i / 4 % 2][i % 4];
+    }
+    __syncwarp();
+    return memory.products[lane].steps;
+  }
+
   FASTCROP_DEVICE void fill_window(int first) const {
     const int place = first + lane, past_rank = place - even_rank(), N = p.segments.states;
     const int column = past_rank < 0 ? place : p.rank + past_rank % 2 * N + min(past_rank / 2, N - 1);
@@ -152,6 +189,7 @@ template <bool ForBackward>
 __global__ void __launch_bounds__(kWarps* kWarp, 4) ss2d_summarize(const Problem p) {
   Walk walk(p);
   if (walk.idle()) return;
+  if (!ForBackward && walk.strand.segment == p.segments.count - 1) return;  // no segment follows it
   const int N = p.segments.states;
   const Column hs = walk.strand.h(), ms = walk.strand.m();
   float span = 0;

@@ -1,6 +1,7 @@
 """What is particular to the CUDA backend. The operators' own tests run on it too."""
 
 import ctypes
+import mmap
 import os
 import re
 import shutil
@@ -47,9 +48,10 @@ def cut_into(monkeypatch):
         pytest.param((1, 4, 8, 64, 65, 1), 2, id="nothing ragged but a rank of three windows"),
     ],
 )
-def test_ss2d_across_boundaries(shape, count, cut_into, backend, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_ss2d_across_boundaries(shape, count, dtype, cut_into, backend, device):
     cut_into(count)
-    inputs = ss2d_inputs(*shape, device=device)
+    inputs = ss2d_inputs(*shape, dtype=dtype, device=device)
     inputs["dt_projs_bias"] -= 3  # so that a state outlives its segment
     test_ss2d.check(inputs, backend)
 
@@ -98,10 +100,11 @@ def test_attention_across_boundaries(sizes, dtype, backend, device):
     )
 
 
-def test_half_precision_attention_on_a_gpu_without_tf32(monkeypatch):
+def test_half_precision_on_a_gpu_without_tf32(monkeypatch):
     cuda_emulation.emulate(monkeypatch)
     cuda_emulation.configure(tensor_cores=False)
     test_attention.check("cuda", test_attention.make_inputs("cpu", 1, 1, dtype=torch.bfloat16))
+    test_ss2d.check(ss2d_inputs(1, 2, 3, 4, 2, 1, dtype=torch.bfloat16), "cuda")
 
 
 @on_cuda
@@ -114,6 +117,22 @@ def test_results_are_rounded_as_torch_rounds_them(dtype, backend, device):
     torch.testing.assert_close(
         y, (inputs["D"][:, None] * inputs["u"]).to(dtype), rtol=0, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_byte_offsets_past_32_bits(dim, monkeypatch):
+    def spread(tensor):
+        """Its two slices along `dim` lie 4 GiB apart, in pages that are otherwise never touched."""
+        memory = torch.frombuffer(mmap.mmap(-1, 2**32 + 4096, flags=mmap.MAP_PRIVATE), dtype=tensor.dtype)
+        strides = [2**30 if i == dim else stride for i, stride in enumerate(tensor.stride())]
+        return memory.as_strided(tensor.shape, strides).copy_(tensor)
+
+    cuda_emulation.emulate(monkeypatch)
+    inputs = scan_inputs(2, 2, 8, 2, 2)
+    names = ["B", "u"] if dim < 2 else ["B"]  # u's third dimension is its length
+    test_selective_scan.check(inputs | {name: spread(inputs[name]) for name in names}, "cuda")
+    inputs = test_attention.make_inputs("cpu", 2, 2, 2, 2)
+    test_attention.check("cuda", inputs | {"k": spread(inputs["k"])})
 
 
 def test_a_size_that_would_wrap_is_declined():

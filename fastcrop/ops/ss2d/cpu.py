@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.cpu_threads import BLOCK, share_out
-from fastcrop.ops.native import call_cpu, cpu_library
+from fastcrop.ops.native import call_cpu, cpu_library, struct
 
 cpu_library()  # a missing library makes this backend fail to load
 
@@ -16,10 +16,7 @@ _SIZES = "batch height width channels rank states projection_width groups worker
 _POINTERS = "x projection dt_weight dt_bias A_logs Ds y dy padded_dt_weight dx d_projection d_parameters"
 
 
-class Problem(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in _SIZES.split()] + [
-        (name, ctypes.c_void_p) for name in _POINTERS.split()
-    ]
+Problem = struct((ctypes.c_int64, _SIZES), (ctypes.c_void_p, _POINTERS))
 
 
 def _describe(
