@@ -8,4 +8,6 @@ def import_extra(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs the train extra: pip install 'fastcrop[train]' ({error})") from error
+        raise ImportError(
+            f"this needs the train extra: pip install '.[train]' in a checkout ({error})"
+        ) from error

@@ -63,8 +63,7 @@ class Backends:
         """Call `step(lead, *args)` on the backend that suits `lead`.
 
         A backend raises NotImplementedError for a call that it does not cover, and is tried again
-        on the next. After any other failure it is left out for that device, dtype and width (which
-        is what a kernel is compiled for).
+        on the next. After any other failure it is left out for that device, dtype and last size.
         """
         *optional, last = self.candidates(lead.device, lead.dtype, backend)
         with without_autocast(lead.device):

@@ -167,4 +167,4 @@ def test_models_need_no_training_libraries():
         "import_extra('cv2')"
     )
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "this needs the train extra: pip install 'fastcrop[train]'" in errors
+    assert "this needs the train extra: pip install '.[train]'" in errors

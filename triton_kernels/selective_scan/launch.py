@@ -69,7 +69,7 @@ def _plan(scan: Scan, softplus: bool, dy: Tensor | None = None) -> Plan:
     align = 1 if align == 2 else align  # one variant fewer to compile
     block, warps = choose_config(dy is not None, states, scan.z is not None, align)
     block = min(block, max(4, triton.next_power_of_2(dim // groups)))  # a warp takes four channels at once
-    arguments = {
+    arguments: dict[str, Any] = {
         name: (sequences[name], *(disguise(s // align) for s in outer)) for name, outer in strides.items()
     }
     dy_argument, blocks = arguments.pop("dy", None), ceil_div(dim // groups, block)

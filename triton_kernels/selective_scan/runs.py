@@ -105,7 +105,7 @@ def scan_chunk(
     after += run_decay * entering
 
     other, exists = _earlier(after, 1, REVERSE)
-    before = (tl.where(exists, other, entering),)
+    before = (tl.where(exists, other, entering),)  # type: tuple
     for i in tl.static_range(RUN - 1):
         if REVERSE:
             before = (decays[RUN - 1 - i] * before[0] + drives[RUN - 1 - i],) + before  # noqa: RUF005 (no * in Triton)

@@ -1,32 +1,26 @@
 """The C++ scan in csrc/cpu/selective_scan.cpp as a backend. It computes in fp32 whatever the dtype."""
 
-import ctypes
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastcrop.ops.cpu_threads import share_out
-from fastcrop.ops.native import call_cpu, cpu_library
+from fastcrop.ops.native import call_cpu, cpu_library, struct
 from fastcrop.ops.selective_scan.arguments import Scan, sum_gradients
 
 cpu_library()  # a missing library makes this backend fail to load
 
 _SIZES = "batch dim length states groups softplus parts workers"
 _STRIDED = ("u", "delta", "B", "C", "z", "y", "dy", "du", "d_delta", "dz")
-_POINTERS = "A D delta_bias last_state checkpoints d_last_state d_coefficients d_parameters"
 
-
-class Strided(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3)]
-
-
-class Problem(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in _SIZES.split()),
-        *((name, Strided) for name in _STRIDED),
-        *((name, ctypes.c_void_p) for name in _POINTERS.split()),
-    ]
+Strided = struct((c_void_p, "data"), (c_int64 * 3, "strides"))
+Problem = struct(
+    (c_int64, _SIZES),
+    (Strided, " ".join(_STRIDED)),
+    (c_void_p, "A D delta_bias last_state checkpoints d_last_state d_coefficients d_parameters"),
+)
 
 
 def _sizes(scan: Scan, softplus: bool) -> dict[str, int]:
