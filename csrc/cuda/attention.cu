@@ -138,7 +138,8 @@ class Sweep {
   }
 
   // result += weights times the tile's slab
-  FASTCROP_DEVICE void accumulate(Slab& result, const Scores& weights, int side) const {
+  FASTCROP_DEVICE void accumulate(Slab& result, Scores weights, int side) const {
+    if (on_tensor_cores(p.q.dtype)) weights = each<kItems>([&](int i) { return to_tf32(weights[i]); });
     const int width = (side ? p.v_size : p.size) - left;
     multiply(
         result, weights, [&](int k, int n) { return element(side, k, n); }, kTile, width, p.q.dtype);

@@ -22,7 +22,11 @@ template <class Problem>
 const char* enqueue(void (*kernel)(Problem), Problem problem, int blocks, int threads, int device,
                     void* stream) {
   void* arguments[] = {&problem};
-  cudaError_t error = cudaSetDevice(device);  // this copy of the runtime is not torch's
+  // This copy of the runtime is not torch's, but both follow the thread's current context. Setting the
+  // device needlessly would replace a context of the caller's, such as a green one, with the primary.
+  int current;
+  cudaError_t error = cudaGetDevice(&current);
+  if (error == cudaSuccess && current != device) error = cudaSetDevice(device);
   if (error == cudaSuccess) {
     error = cudaLaunchKernel(kernel, blocks, threads, arguments, 0, static_cast<cudaStream_t>(stream));
   }
@@ -64,6 +68,15 @@ FASTCROP_DEVICE uint16_t to_float16(float x) {
   uint16_t bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
+}
+
+// Rounds to nearest. Tensor cores only drop the low bits, which shrinks every number.
+FASTCROP_DEVICE float to_tf32(float x) {
+  uint32_t bits = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+  return __uint_as_float(bits);
 }
 
 // c += a b on tensor cores, for a warp's 16 x 8 a and 8 x 8 b. Lane 4 g + t holds a at (g, t), (g + 8, t),

@@ -91,6 +91,10 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float from_float16(uint16_t bits) { return emulation::bit_cast<_Float16>(bits); }
 inline uint16_t to_float16(float x) { return emulation::bit_cast<uint16_t>(_Float16(x)); }
 
+inline float to_tf32(float x) {
+  return std::isfinite(x) ? __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000) : x;
+}
+
 inline void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
   const auto cut = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); };
   const auto* lanes = emulation::exchange({cut(a[0]), cut(a[1]), cut(a[2]), cut(a[3]), cut(b[0]), cut(b[1])});

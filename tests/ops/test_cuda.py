@@ -100,6 +100,13 @@ def test_attention_across_boundaries(sizes, dtype, backend, device):
     )
 
 
+@on_cuda
+def test_attention_weights_still_sum_to_one_in_tf32(backend, device):
+    inputs = test_attention.make_inputs(device, 1, 1, 16, 256, dtype=torch.float16)
+    inputs["v"].fill_(1)
+    assert fastcrop.biased_attention(**inputs, backend=backend).unique().tolist() == [1]
+
+
 def test_half_precision_on_a_gpu_without_tf32(monkeypatch):
     cuda_emulation.emulate(monkeypatch)
     cuda_emulation.configure(tensor_cores=False)
