@@ -47,14 +47,11 @@ class BuildWithNinja(build_ext):
         super().copy_extensions_to_source()
 
     def _build(self, backend: str, libraries: list[Extension], rules: Callable[[Extension], str]) -> None:
-        import ninja
-
-        program = os.path.join(ninja.BIN_DIR, "ninja") if ninja.BIN_DIR else "ninja"
         script = OBJECTS / f"{backend}.ninja"
         OBJECTS.mkdir(parents=True, exist_ok=True)
         try:
             script.write_text(f"builddir = {OBJECTS.as_posix()}\n" + "".join(map(rules, libraries)))
-            subprocess.run([program, "-f", script], check=True)
+            subprocess.run([_find_ninja(), "-f", script], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             failure = f"csrc/{backend} did not build ({error})"
             if os.environ.get("FASTCROP_REQUIRE_NATIVE") == "1":
@@ -88,6 +85,14 @@ def _cuda_rules(library: Extension) -> str:
     return "".join(rules) + _rule(library.name, f"{command} -shared -cudart=static", linked, [])
 
 
+def _find_ninja() -> str:
+    try:
+        import ninja
+    except ImportError:  # pip installs no build requirement under --no-build-isolation
+        return "ninja"
+    return os.path.join(ninja.BIN_DIR, "ninja")
+
+
 def _find_nvcc() -> str:
     home = os.environ.get("CUDA_HOME")
     if nvcc := (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc"):
@@ -98,6 +103,8 @@ def _find_nvcc() -> str:
 def _architecture_flags(nvcc: str) -> list[str]:
     """Machine code for the wanted GPUs that this nvcc knows, and the newest one's PTX for later GPUs."""
     known = re.findall(r"sm_(\d+)", subprocess.check_output([nvcc, "--list-gpu-code"], text=True))
+    if not known:
+        raise OSError(f"{nvcc} --list-gpu-code names no GPU")
     asked = map("".join, re.findall(r"(\d+)\.(\d)", os.environ.get("TORCH_CUDA_ARCH_LIST", "")))
     chosen = sorted({*known} & {*asked} or {*known} & {*CUDA_ARCHITECTURES} or known, key=int)
     codes = [*((number, "sm") for number in chosen), (chosen[-1], "compute")]
