@@ -57,7 +57,9 @@ def _optional(module: str) -> Any:
 
 
 def _cuda_peers(inputs: dict[str, Tensor]) -> dict[str, Contender]:
-    u, delta, A, B, C, D, bias = (inputs[name].detach() for name in "u delta A B C D delta_bias".split())
+    u, delta, A, B, C, D, bias = (
+        inputs[name].detach() for name in ["u", "delta", "A", "B", "C", "D", "delta_bias"]
+    )
     dy = torch.randn_like(u)
 
     def mamba(extension: Any) -> Tensor:
@@ -127,7 +129,7 @@ def _compiled_loop(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, delta_bias: Tensor
 ) -> Tensor:
     """A loop over compiled runs of steps, with channels innermost so that Inductor vectorises them."""
-    (length, batch, dim), A = u.shape, A.T.contiguous()
+    (length, batch, _), A = u.shape, A.T.contiguous()
     sequences = u, F.softplus(delta + delta_bias), B, C
     runs = (F.pad(s, (0, 0, 0, 0, 0, -length % _UNROLLED)).split(_UNROLLED) for s in sequences)
     h, outputs, steps = u.new_zeros(batch, *A.shape, requires_grad=True), [], _compiled_steps(batch, *A.shape)
