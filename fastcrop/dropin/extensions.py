@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastcrop.dropin.vmamba import delta_for_each_channel
 from fastcrop.ops.selective_scan import selective_scan
-from fastcrop.ops.selective_scan.arguments import CHUNK, Scan
+from fastcrop.ops.selective_scan.arguments import CHUNK, Scan, is_registered_form
 
 
 def mamba_fwd(
@@ -112,7 +112,7 @@ EXTENSIONS: dict[str, dict[str, Callable[..., Any]]] = {
 
 @torch.no_grad()
 def _forward(scan: Scan, softplus: bool, fp32_output: bool) -> list[Tensor]:
-    if _suits_operator(scan):
+    if is_registered_form(scan):
         out, last_state, checkpoints = torch.ops.fastcrop.selective_scan.default(
             *scan, bool(softplus), bool(fp32_output), None
         )
@@ -124,22 +124,17 @@ def _forward(scan: Scan, softplus: bool, fp32_output: bool) -> list[Tensor]:
 
 @torch.no_grad()
 def _backward(scan: Scan, dout: Tensor, x: Tensor | None, softplus: bool) -> Scan:
-    if x is not None and _suits_operator(scan):
+    if x is not None and is_registered_form(scan):
         grads = torch.ops.fastcrop.selective_scan_backward.default(
             list(scan), dout, None, _unpack(x, scan), bool(softplus), None
         )
-    else:
+    else:  # the rare forms, such as a constant B or a complex A, scan a second time
         leaves = Scan._make(None if tensor is None else tensor.detach().requires_grad_() for tensor in scan)
         with torch.enable_grad():
             out = selective_scan(*leaves, softplus, fp32_output=dout.dtype == torch.float32)
         grads = torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], dout)
     remaining = iter(grads)
     return Scan._make(None if tensor is None else next(remaining) for tensor in scan)
-
-
-def _suits_operator(scan: Scan) -> bool:
-    """The rare forms, such as a constant B or a complex A, scan a second time in `bwd` instead."""
-    return scan.B.dim() == 4 and scan.B.shape == scan.C.shape and not scan.A.dtype.is_complex
 
 
 def _rows(chunks: int) -> int:

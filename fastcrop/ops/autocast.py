@@ -19,3 +19,8 @@ def follow_autocast(tensor: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if _is_enabled(device.type) else nullcontext()
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous and in `dtype`. Comparing first is several times cheaper than a `to` that does nothing."""
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()

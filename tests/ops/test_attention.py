@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastcrop import biased_attention
+from fastcrop.bench.inputs import attention_inputs
 from fastcrop.ops.attention import cpu
 from fastcrop.reference import attention as reference
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
@@ -201,6 +202,11 @@ def test_cpu_logits_on_both_sides_of_needing_a_shift(offset, v_size):
     inputs = with_log_prior(make_inputs("cpu", v_size=v_size))
     inputs["log_prior"][0] += offset
     check("cpu", inputs, frozen=["log_prior"])
+
+
+@pytest.mark.parametrize(("size", "v_size"), [(8, 4), (4, 8)])
+def test_cpu_long_sequences_with_unequal_heads(size, v_size):
+    check("cpu", attention_inputs(1, 2, 257, 1025, size, v_size), frozen=["prior"])
 
 
 @pytest.mark.parametrize("masked", [-1e9, torch.finfo(torch.float32).min])

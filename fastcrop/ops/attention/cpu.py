@@ -1,7 +1,7 @@
 """Attention on the CPU, by the faster of two routes through PyTorch's own kernels.
 
-PyTorch's flash kernel needs equal head sizes, and has neither dropout nor a gradient for the bias.
-Every other call takes plain matrix products, a block at a time so that the weights stay in cache.
+PyTorch's flash kernel has neither dropout nor a gradient for the bias, and needs equal head sizes:
+padding to those pays only for long sequences. Every other call takes plain matrix products, a block at a time so that the weights stay in cache.
 Both routes first do without a shift, which saves half the passes over the weights. The rare call whose
 logits turn out too large or too small for that is made again with one.
 """
@@ -11,12 +11,14 @@ import math
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
 from fastcrop.ops.attention.dropout import Dropout
 
 _LOG2_E = math.log2(math.e)
+_MANY_QUERIES, _MANY_KEYS = 256, 1024  # from here on, padding for the flash kernel pays
 _MIN_QUERIES = 128  # thinner blocks spend their time reading k and v again
 
 # The public function does not return the log-sum-exp, which backward needs.
@@ -40,7 +42,8 @@ def forward(
     log_prior = to_log_prior(bias, is_log, stats.dtype)
     shift, log_sum = stats.zero_().split(1, dim=-1)
     if _suits_flash(q, k, v, dropout):
-        out[...], log_sum[..., 0] = _flash_forward(q, k, v, attn_mask=log_prior, scale=scale)
+        wide, log_sum[..., 0] = _flash_forward(*_padded(q, k, v), attn_mask=log_prior, scale=scale)
+        out[...] = wide[..., : out.shape[3]]
     else:
         _attend(q, k, v, log_prior, scale, dropout, None, out, log_sum)
     if not _is_moderate(log_sum):
@@ -95,9 +98,10 @@ def backward(
     moderate = _is_moderate(log_sum_exp)
     if moderate and _suits_flash(q, k, v, dropout) and not needs_d_bias:
         grads = _flash_backward(
-            d_out, q, k, v, out, log_sum_exp, 0.0, False, attn_mask=log_prior, scale=scale
+            *_padded(d_out, q, k, v, out), log_sum_exp, 0.0, False, attn_mask=log_prior, scale=scale
         )
-        dq[...], dk[...], dv[...] = grads
+        for target, wide in zip((dq, dk, dv), grads, strict=True):
+            target[...] = wide[..., : target.shape[3]]
         return None
 
     d_bias = stats.new_zeros(bias.shape) if bias is not None and needs_d_bias else None
@@ -129,7 +133,13 @@ def backward(
 
 
 def _suits_flash(q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None) -> bool:
-    return not dropout and q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
+    pays = q.shape[3] == v.shape[3] or (q.shape[2] >= _MANY_QUERIES and k.shape[2] >= _MANY_KEYS)
+    return pays and not dropout and q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+
+def _padded(*tensors: Tensor) -> list[Tensor]:
+    size = max(tensor.shape[3] for tensor in tensors)
+    return [t if t.shape[3] == size else F.pad(t, (0, size - t.shape[3])) for t in tensors]
 
 
 def _is_moderate(log_sum_exp: Tensor) -> bool:

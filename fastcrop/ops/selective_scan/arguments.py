@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastcrop.ops.autocast import dense
 from fastcrop.ops.checks import check_states, check_tensor
 
 CHUNK = 64  # steps between the states that forward keeps for backward
@@ -47,6 +48,11 @@ def check(scan: Scan) -> None:
             raise ValueError(f"{name} must have a number of groups that divides {dim}, got {tensor.shape[1]}")
 
 
+def is_registered_form(scan: Scan) -> bool:
+    """Whether the registered operator takes these as they are."""
+    return scan.B.dim() == 4 and scan.B.shape == scan.C.shape and not scan.A.dtype.is_complex
+
+
 def with_common_groups(scan: Scan) -> Scan:
     """B and C as (batch, groups, N, L). A constant one is a group for each channel."""
     batch, _, length = scan.u.shape
@@ -68,7 +74,7 @@ def state_dtype(u: Tensor) -> torch.dtype:
 
 
 def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = tensor.to(dtype)
+    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -77,10 +83,8 @@ def for_backend(scan: Scan) -> Scan:
     wide = state_dtype(u)
     dtype = u.dtype if all(t is None or t.dtype == u.dtype for t in (delta, B, C, z)) else wide
     u, delta, B, C = (along_length(t, dtype) for t in (u, delta, B, C))
-    D, delta_bias = (None if t is None else t.to(wide).contiguous() for t in (D, delta_bias))
-    return Scan(
-        u, delta, A.to(wide).contiguous(), B, C, D, None if z is None else along_length(z, dtype), delta_bias
-    )
+    D, delta_bias = (None if t is None else dense(t, wide) for t in (D, delta_bias))
+    return Scan(u, delta, dense(A, wide), B, C, D, None if z is None else along_length(z, dtype), delta_bias)
 
 
 def sum_gradients(

@@ -41,7 +41,7 @@ def _in_fp32(tensor: Tensor) -> Tensor:
 def _call(function: str, sizes: dict[str, int], **tensors: Tensor | None) -> None:
     wide = {name: _in_fp32(tensor) for name, tensor in tensors.items() if tensor is not None}
     fields: dict[str, Any] = {
-        name: Strided(tensor.data_ptr(), tensor.stride()[:3]) if name in _STRIDED else tensor
+        name: (tensor.data_ptr(), tensor.stride()[:3]) if name in _STRIDED else tensor
         for name, tensor in wide.items()
     }
     call_cpu(function, Problem, **sizes, **fields)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.ops.autocast import without_autocast
+from fastcrop.ops.autocast import dense, without_autocast
 from fastcrop.ops.backends import BackendError, Backends, check_backend, requested_backend
 from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.registration import register_operator
@@ -24,6 +24,7 @@ from fastcrop.ops.selective_scan.arguments import (
     along_length,
     check,
     for_backend,
+    is_registered_form,
     state_dtype,
     with_common_groups,
 )
@@ -95,9 +96,10 @@ def _output_dtype(u: Tensor, fp32_output: bool) -> torch.dtype:
 def _check_registered_form(scan: Scan) -> None:
     """Exported graphs and the drop-ins start at the registered operators."""
     check(scan)
-    check_tensor("A", scan.A)
-    check_tensor("B", scan.B, ("batch", "groups", "N", "L"))
-    check_tensor("C", scan.C, scan.B.shape)
+    if not is_registered_form(scan):
+        check_tensor("A", scan.A)
+        check_tensor("B", scan.B, ("batch", "groups", "N", "L"))
+        check_tensor("C", scan.C, scan.B.shape)
 
 
 def _checkpoints_shape(scan: Scan) -> tuple[int, ...]:
@@ -138,7 +140,7 @@ def _forward(
     result = y if y.dtype in (scan.u.dtype, torch.float32) else torch.empty_like(y, dtype=scan.u.dtype)
     by_chunk = checkpoints.view(_checkpoints_shape(scan))
     backends.run("forward", backend, scan.u, scan, softplus, result, last_state, by_chunk)
-    return y.copy_(result), last_state, checkpoints
+    return y if result is y else y.copy_(result), last_state, checkpoints
 
 
 def _empty_gradients(inputs: list[Tensor | None], *_: Any) -> list[Tensor]:
@@ -170,7 +172,7 @@ def _backward(
     grads = backends.run(
         "backward", backend, scan.u, scan, softplus, dy, d_last_state, checkpoints.contiguous().view(shape)
     )
-    return [grad.to(t.dtype).contiguous() for grad, t in zip(grads, inputs, strict=True) if t is not None]
+    return [dense(grad, t.dtype) for grad, t in zip(grads, inputs, strict=True) if t is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:

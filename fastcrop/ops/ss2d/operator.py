@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.ops.autocast import follow_autocast, without_autocast
+from fastcrop.ops.autocast import dense, follow_autocast, without_autocast
 from fastcrop.ops.backends import Backends, check_backend
 from fastcrop.ops.checks import check_states, check_tensor
 from fastcrop.ops.registration import register_operator
@@ -89,7 +89,7 @@ def _projection_matrix(x: Tensor, x_proj_weight: Tensor) -> Tensor:
 
 def _widened(x: Tensor, *parameters: Tensor) -> list[Tensor]:
     dtype = torch.promote_types(x.dtype, torch.float32)
-    return [parameter.to(dtype).contiguous() for parameter in parameters]
+    return [dense(parameter, dtype) for parameter in parameters]
 
 
 def _output_dtype(x: Tensor) -> torch.dtype:
@@ -146,7 +146,7 @@ def _backward(dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str
         dx.view(-1, x.shape[-1]).addmm_(d_projection, _projection_matrix(x, x_proj_weight))
         d_matrix = (d_projection.T @ x.flatten(0, 2)).unflatten(0, (4, -1))
     grads = dx, d_matrix[:, : x_proj_weight.shape[1]], *d_parameters
-    return [grad.to(tensor.dtype).contiguous() for grad, tensor in zip(grads, inputs, strict=True)]
+    return [dense(grad, tensor.dtype) for grad, tensor in zip(grads, inputs, strict=True)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
