@@ -18,8 +18,8 @@ from setuptools.errors import CompileError
 # One library for each instruction set; fastcrop.ops.native picks among them at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"default": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma", "-mprfchw"]
 
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-shared", "-fvisibility=hidden", "-Wall"]
 if sys.platform != "darwin":  # Apple's compiler has no OpenMP

@@ -46,6 +46,17 @@ FASTCROP_INLINE void multiply(int rows, int depth, const Block& start, Scalar sc
   }
 }
 
+// An output's line is fetched for writing, which spares a second exchange with the core that had it.
+FASTCROP_INLINE void prefetch(const float* input) { __builtin_prefetch(input, 0); }
+FASTCROP_INLINE void prefetch(float* output) { __builtin_prefetch(output, 1); }
+
+// A pixel's projection is so short that calling memcpy would cost more than the copy.
+FASTCROP_INLINE void copy_row(const float* source, int width, float* target) {
+  if (width < 8) return void(std::copy_n(source, width, target));
+  for (int i = 0; i + 8 < width; i += 8) std::memcpy(target + i, source + i, 8 * sizeof(float));
+  std::memcpy(target + width - 8, source + width - 8, 8 * sizeof(float));
+}
+
 class Walker {
  public:
   Walker(const Problem& problem, int worker)
@@ -177,7 +188,7 @@ class Walker {
       upcoming[t] *= p.channels;
     }
     for (int t = 0; t < count; ++t) {
-      std::copy_n(p.projection + projection_offset(pixels[t]), p.projection_width, &rows[t * pitch]);
+      copy_row(p.projection + projection_offset(pixels[t]), p.projection_width, &rows[t * pitch]);
     }
     std::fill(rows.begin() + count * pitch, rows.begin() + chunk.steps * pitch, 0.0f);
   }
@@ -224,8 +235,7 @@ class Walker {
         chunk.steps, rank, parameter(block, rank), [&](int t, int r) { return low_rank[t * pitch + r]; },
         [&](int r) { return weights[r]; }, [&](int t, const Block& delta) { chunk.dt[t] = delta; });
     chunk.template apply_softplus<kWithSlope>(
-        slope,
-        [&](int t) FASTCROP_KEEP { (__builtin_prefetch(maps + block * kBlock + upcoming[t], 0, 2), ...); },
+        slope, [&](int t) FASTCROP_KEEP { (prefetch(maps + block * kBlock + upcoming[t]), ...); },
         [](int) {});
     chunk.find_longest();
   }
@@ -341,7 +351,7 @@ class Walker {
       for (int n = 0; n < 2 * states; ++n) row[rank + n] = total(d_coefficients[n * kChunk + t]);
     }
     for (int t = 0; t < count; ++t) {
-      std::copy_n(&d_rows[t * pitch], p.projection_width, partial + projection_offset(pixels[t]));
+      copy_row(&d_rows[t * pitch], p.projection_width, partial + projection_offset(pixels[t]));
     }
   }
 };

@@ -120,7 +120,7 @@ def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurem
     output = work()  # compiles and warms up
     seconds = median_seconds(work, device, budget)
     # On a CPU the profiler's records fragment the heap, and a long loop can exhaust the machine.
-    memory = peak_bytes(work, device) if settings.on_gpu or seconds < 10 else None
+    memory = peak_bytes(work, device) if settings.on_gpu or seconds < 1 else None
     replayed = settings.on_gpu and contender.replayable
     return output, Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
 

@@ -42,7 +42,7 @@ def check_states(name: str, A: Tensor) -> int:
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
     if len(actual) != len(expected):
         return False
-    for got, want in zip(actual, expected):  # noqa: B905 (the keyword doubles this function's time)
+    for got, want in zip(actual, expected):  # noqa: B905, SIM110 (both slow every call)
         if not isinstance(want, str) and got != want:
             return False
     return True

@@ -1,7 +1,9 @@
 """Attention on the CPU, by the faster of two routes through PyTorch's own kernels.
 
 PyTorch's flash kernel has neither dropout nor a gradient for the bias, and needs equal head sizes:
-padding to those pays only for long sequences. Every other call takes plain matrix products, a block at a time so that the weights stay in cache.
+padding to those pays only for long sequences. Every other call takes plain matrix products, a block at
+a time so that the weights stay in cache.
+
 Both routes first do without a shift, which saves half the passes over the weights. The rare call whose
 logits turn out too large or too small for that is made again with one.
 """
