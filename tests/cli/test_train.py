@@ -87,7 +87,7 @@ def test_a_cropper_is_not_taken_for_a_classifier(data, tmp_path):
 @pytest.mark.parametrize("module", ["cv2", "scipy.optimize"])
 def test_missing_library_names_the_extra(data, tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"fastcrop\[train\]"):
+    with pytest.raises(ImportError, match="needs the train extra"):
         run(data, tmp_path, "--preset", "starter")
 
 
