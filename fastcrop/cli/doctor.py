@@ -13,18 +13,25 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from fastcrop.bench.inputs import attention_inputs, ss2d_inputs
+from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.bench.machine import describe, summary
 from fastcrop.bench.numerics import TOLERANCE, in_float64, output_and_gradients, relative_error
 from fastcrop.dropin.extensions import EXTENSIONS
 from fastcrop.dropin.imports import installed_copy
-from fastcrop.ops import attention, ss2d
+from fastcrop.ops import attention, selective_scan, ss2d
 from fastcrop.ops.backends import Backends
 from fastcrop.reference.attention import biased_attention as reference_attention
+from fastcrop.reference.selective_scan import selective_scan as reference_scan
 from fastcrop.reference.ss2d import ss2d as reference_ss2d
 
 _OPERATORS: list[tuple[Backends, Callable[..., Tensor], Callable[..., Tensor], Callable[..., Any]]] = [
     (ss2d.backends, ss2d.ss2d, reference_ss2d, partial(ss2d_inputs, 1, 3, 5, 24, 2, 3)),
+    (
+        selective_scan.backends,
+        partial(selective_scan.selective_scan, delta_softplus=True),
+        lambda **tensors: reference_scan(**tensors, delta_softplus=True)[0],
+        partial(scan_inputs, 1, 24, 70, 3, 2, gated=True),
+    ),
     (
         attention.backends,
         attention.biased_attention,

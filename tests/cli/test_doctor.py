@@ -16,7 +16,7 @@ def status(text, operator, backend):
     return re.search(rf"^{operator} +{backend} +\w+ +(.*?) *$", text, re.MULTILINE)[1]
 
 
-@pytest.mark.parametrize("operator", ["ss2d", "biased_attention"])
+@pytest.mark.parametrize("operator", ["ss2d", "selective_scan", "biased_attention"])
 def test_each_backend_has_an_error_or_a_reason(operator, capsys):
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
