@@ -119,8 +119,9 @@ def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurem
     work, device, budget = contender.work, settings.device, 0.25 if settings.quick else 1.5
     output = work()  # compiles and warms up
     seconds = median_seconds(work, device, budget)
-    # On a CPU the profiler's records fragment the heap, and a long loop can exhaust the machine.
-    memory = peak_bytes(work, device) if settings.on_gpu or seconds < 1 else None
+    # On a CPU the profiler's records fragment the heap, and a long Python loop can exhaust the machine.
+    safe = settings.on_gpu or contender.replayable or seconds < 1
+    memory = peak_bytes(work, device) if safe else None
     replayed = settings.on_gpu and contender.replayable
     return output, Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
 
