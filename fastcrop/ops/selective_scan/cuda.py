@@ -71,7 +71,6 @@ def backward(
         dBC=dBC.flatten(1, 3),
     )
     dB, dC = (shares.sum(2) for shares in dBC)
-    dA, dD, d_bias = (
-        grad[0].clone() for grad in parameter_gradients(problem["segments"])
-    )  # outputs may not alias
+    # Copies, because an operator's outputs may not share memory.
+    dA, dD, d_bias = (grad[0].clone() for grad in parameter_gradients(problem["segments"]))
     return Scan(du, d_delta, dA, dB, dC, dD, dz, d_bias)

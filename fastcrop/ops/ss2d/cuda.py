@@ -12,9 +12,8 @@ from fastcrop.ops.segments import Segments, cut, parameter_gradients
 native.cuda_library()  # a missing library makes this backend fail to load
 
 RUN, WARP = 16, 32  # kRun, kWarp
-_WARPS_WANTED = (
-    64  # for each multiprocessor: several times what it holds, so that the last ones matter little
-)
+# For each multiprocessor: several times what it holds, so that the last ones matter little.
+_WARPS_WANTED = 64
 
 Problem = native.struct(
     (Segments, "segments"),
