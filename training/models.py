@@ -6,11 +6,13 @@ from typing import Any
 
 from fastcrop.training.aescrop.network import AesCrop, AesCropConfig
 from fastcrop.training.backbones import VARIANTS, VMamba, VMambaConfig
+from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
 from fastcrop.training.storage import read_tensors
 from fastcrop.training.weights import load_exactly
 
 _MODELS: dict[str, tuple[Any, Any]] = {
     AesCrop.architecture: (AesCrop, AesCropConfig()),
+    SAMPNet.architecture: (SAMPNet, SAMPNetConfig()),
     VMamba.architecture: (VMamba, VMambaConfig()),
     **{name: (VMamba, config) for name, config in VARIANTS.items()},
 }

@@ -1,0 +1,1 @@
+"""SAMP-Net, which scores the composition of a photograph."""
