@@ -84,7 +84,7 @@ def test_a_cropper_is_not_taken_for_a_classifier(data, tmp_path):
         run(data, tmp_path / "run", "--classifier-weights", tmp_path / "cropper.safetensors")
 
 
-@pytest.mark.parametrize("module", ["cv2", "scipy.optimize"])
+@pytest.mark.parametrize("module", ["scipy.optimize"])
 def test_missing_library_names_the_extra(data, tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="needs the train extra"):

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from fastcrop.training.jitter import adjust_colours, jitter_colours
 from fastcrop.training.photos import normalise, read_photo
-from fastcrop.training.saliency import spectral_saliency
+from fastcrop.training.saliency import shrunken_grey, spectral_saliency
 
 
 def test_photograph_is_turned_upright(tmp_path):
@@ -63,5 +63,14 @@ def test_each_image_gets_its_own_colour_adjustment():
 
 def test_jitter_leaves_one_image_in_eight_alone():
     pixels = torch.tensor([[[200, 100, 50], [0, 40, 80]]], dtype=torch.uint8).expand(2000, 1, 2, 3)
-    unchanged = (jitter_colours(pixels) - pixels).abs().amax((1, 2, 3)) < 1e-3
+    unchanged = (jitter_colours(pixels, torch.rand(2000, 6)) - pixels).abs().amax((1, 2, 3)) < 1e-3
     assert unchanged.float().mean().item() == pytest.approx(1 / 8, abs=0.025)
+
+
+@pytest.mark.parametrize("size", [(2, 12), (1, 4), (5, 40), (14, 14), (300, 600), (301, 600), (683, 1024)])
+def test_saliency_shrinks_exactly_as_opencv_does(size):
+    cv2 = pytest.importorskip("cv2")
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)
+    shrunk = [max(side // 6, 1) for side in reversed(size)]
+    expected = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), shrunk, interpolation=cv2.INTER_AREA)
+    np.testing.assert_array_equal(shrunken_grey(Image.fromarray(pixels)), expected)

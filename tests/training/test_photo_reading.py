@@ -1,0 +1,136 @@
+"""Every way of storing a picture reads as what a viewer shows."""
+
+import struct
+import sys
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageFile
+
+from fastcrop.training.photos import read_photo, read_reduced
+from tests.training.pictures import cmyk_profile, distance, save_oriented, scene, swapped_profile
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_reads_upright(orientation, suffix, tmp_path):
+    path = save_oriented(scene(), orientation, tmp_path / f"a{suffix}", lossless=True)
+    assert distance(read_photo(path), scene()) == 0
+    assert read_reduced(path, 8)[1] == scene().size
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_reduced_jpeg_lines_up_with_the_whole(orientation, tmp_path):
+    photo = scene(321, 201)  # an eighth of each side leaves seven pixels of padding
+    reduced, size = read_reduced(save_oriented(photo, orientation, tmp_path / "a.jpg", subsampling=0), 12)
+    assert (reduced.size, size) == ((41, 26), photo.size)
+    assert distance(reduced, photo.resize(reduced.size, Image.Resampling.BOX)) < 2
+
+
+def test_a_callers_image_is_turned_but_not_changed(tmp_path):
+    with Image.open(save_oriented(scene(320, 200), 6, tmp_path / "a.jpg")) as image:
+        assert read_reduced(image, 8)[0].size == (320, 200)
+        assert (image.size, image.getexif()[274]) == ((200, 320), 6)
+        assert read_photo(read_photo(image)).size == (320, 200)
+
+
+def test_damaged_exif_and_profiles_are_ignored(tmp_path):
+    scene().save(tmp_path / "a.png", exif=b"Exif\0\0nonsense", icc_profile=b"nonsense")
+    scene().convert("L").save(tmp_path / "b.png", icc_profile=swapped_profile())
+    assert distance(read_photo(tmp_path / "a.png"), scene()) == 0
+    assert distance(read_photo(tmp_path / "b.png"), scene().convert("L").convert("RGB")) == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "pixels", "options"),
+    [
+        ("RGBA", [9, 9, 9, 255, 7, 0, 0, 0], {}),
+        ("LA", [9, 255, 7, 0], {}),
+        ("L", [9, 7], {"transparency": 7}),
+        ("RGB", [9, 9, 9, 7, 0, 0], {"transparency": (7, 0, 0)}),
+        ("P", [9, 7], {"transparency": 7}),
+        ("I;16", [9, 9, 7, 7], {"transparency": 257 * 7}),
+    ],
+)
+def test_transparency_is_white(mode, pixels, options, tmp_path):
+    image = Image.frombytes(mode, (2, 1), bytes(pixels))
+    if mode == "P":
+        image.putpalette(bytes(np.arange(256, dtype=np.uint8).repeat(3)))
+    image.save(tmp_path / "a.png", **options)
+    assert np.asarray(read_photo(tmp_path / "a.png")).tolist() == [[[9] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("<u2", 65535), (">u2", 65535), ("i4", 65535), ("i4", 2**31 - 1), ("f4", 1), ("f4", 255)],
+)
+def test_deep_grey_is_scaled(dtype, white, tmp_path):
+    Image.fromarray((np.array([[0, 0.4, 1]]) * white).astype(dtype)).save(tmp_path / "a.tif")
+    assert np.asarray(read_photo(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 102, 255]
+
+
+def test_profiles_are_applied(tmp_path):
+    red, green, blue = scene().split()
+    Image.merge("RGB", (green, red, blue)).save(tmp_path / "a.png", icc_profile=swapped_profile())
+    assert distance(read_photo(tmp_path / "a.png"), scene()) < 0.5
+
+    inks = scene().convert("CMYK")
+    inks.save(tmp_path / "b.tif", icc_profile=cmyk_profile())
+    srgb = ImageCms.createProfile("sRGB")
+    expected = ImageCms.profileToProfile(inks, BytesIO(cmyk_profile()), srgb, outputMode="RGB")
+    assert distance(read_photo(tmp_path / "b.tif"), expected) == 0 < distance(expected, scene()) - 10
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"])
+def test_the_contents_decide_the_format(format, tmp_path):
+    scene().save(tmp_path / "a.heic", format, quality=95)
+    assert distance(read_photo(tmp_path / "a.heic"), scene()) < 8
+
+
+def test_formats_that_start_programs_are_refused(tmp_path):
+    scene().save(tmp_path / "a.jpg", "EPS")
+    with pytest.raises(ValueError, match=r"a\.jpg.*is not JPEG"):
+        read_photo(tmp_path / "a.jpg")
+
+
+def test_heic_says_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ValueError, match=r"a\.jpg.*pip install pillow-heif"):
+        read_photo(tmp_path / "a.jpg")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
+def test_pillows_limit_is_neither_used_nor_changed(suffix, tmp_path, monkeypatch):
+    path = save_oriented(scene(), 6, tmp_path / f"a{suffix}")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert read_photo(path).size == (96, 64)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(path)
+
+
+def test_past_our_limit_the_header_is_enough_to_refuse(tmp_path):
+    scene().save(path := tmp_path / "a.png")
+    contents = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", 40_000, 25_001) + contents[24:29]
+    path.write_bytes(contents[:12] + header + struct.pack(">I", zlib.crc32(header)) + contents[33:])
+    with pytest.raises(ValueError, match=r"a\.png.*40000x25001.*1,000,000,000 pixels"):
+        read_photo(path)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_not_its_picture(progressive, tmp_path):
+    scene(320, 200).save(path := tmp_path / "a.jpg", progressive=progressive, quality=95)
+    whole, contents = read_photo(path), path.read_bytes()
+    path.write_bytes(contents[:-2])
+    assert distance(read_photo(path, allow_missing_end=True), whole) == 0
+    if progressive:  # a sequential one can decode without its marker
+        with pytest.raises(ValueError, match="truncated"):
+            read_photo(path)
+    path.write_bytes(contents[: len(contents) // 2])
+    with pytest.raises(ValueError, match=r"picture is missing|truncated"):
+        read_photo(path, allow_missing_end=True)
+    assert not ImageFile.LOAD_TRUNCATED_IMAGES
