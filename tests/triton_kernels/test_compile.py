@@ -73,3 +73,21 @@ for size in [(2, 33, 20), (1, 1, 1), (16, 32, 32), (3, 7, 129)]:
     first, *others = python("-c", script).splitlines()
     assert len(first.split()) == 14
     assert others == [first] * 3
+
+
+def test_the_assignment_compiles_once_and_stays_in_registers(python):
+    script = """
+import torch
+from fastcrop.triton_kernels import assignment
+from tools.offline_gpu import compiling_for, resources
+for target, Q, T in [("gfx942", 90, 37), ("sm_90", 90, 1), ("sm_90", 96, 3000)]:
+    cost = torch.empty(96, Q, T, device="meta")
+    with compiling_for(target) as launches:
+        assignment.forward(cost, cost[:, 0].bool(), cost[..., 0].long())
+    if target == "sm_90":
+        kernel = launches[0].kernel
+        print(kernel.hash, kernel.metadata.shared, resources(kernel)["spilled"])
+"""
+    first, second = python("-c", script).splitlines()
+    assert first == second
+    assert first.split()[1:] == ["0", "0"]
