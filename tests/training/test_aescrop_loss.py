@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from fastcrop.training.aescrop.boxes import from_corners
-from fastcrop.training.aescrop.loss import crop_losses
-from fastcrop.training.aescrop.matching import UNMATCHED, assign
-from fastcrop.training.aescrop.network import Predictions
-from fastcrop.training.aescrop.targets import pad_targets
+from fastcrop.training.aescrop.loss import crop_losses, set_losses
+from fastcrop.training.aescrop.network import Detections, Predictions
+from fastcrop.training.aescrop.targets import Targets, pad_objects, pad_targets
 from tests.numerics import assert_all_close
 
 
@@ -102,7 +101,28 @@ def test_a_prediction_that_is_not_finite_shows_in_the_loss_and_raises_nothing(fi
     assert not crop_losses(guess, pad_targets([rated(4.5, 4.0), rated(3.0)]))["loss"].isfinite()
 
 
-def test_assignment_skips_padding_and_takes_more_targets_than_queries():
-    cost = torch.tensor([[0.0, 1.0, 5.0], [0.0, 9.0, 3.0]]).expand(3, 2, 3)
-    valid = torch.tensor([[True, True, True], [False, False, True], [False, False, False]])
-    assert assign(cost, valid).tolist() == [[1, 0], [UNMATCHED, 2], [UNMATCHED, UNMATCHED]]
+def test_detection_matches_by_class_and_labels_only_that_class():
+    corners = torch.tensor([0.2, 0.2, 0.6, 0.8])
+    objects = pad_objects([torch.stack([F.pad(corners, (0, 1), value=c) for c in (2, 1)]), rated()])
+    logits = torch.randn(1, 2, 3, 4)
+    logits[0, 0, 0, 1] = logits[0, 0, 2, 2] = 5  # the boxes are all alike, so the classes decide
+    losses = set_losses(Detections(from_corners(corners).expand(1, 2, 3, 4), logits), objects)
+    p = logits.sigmoid()
+    focal = torch.where(logits == 5, -0.25 * (1 - p) ** 2 * p.log(), -0.75 * p**2 * (1 - p).log()).sum() / 2
+    expected = {"loss": 0.4 * focal.item(), "l1": 0, "giou": 0, "focal": focal.item()}
+    assert {name: value.item() for name, value in losses.items()} == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_batch_without_objects_still_lowers_every_score():
+    guess = Detections(predictions(2, 2).boxes, torch.randn(2, 2, 6, 3, requires_grad=True))
+    result = with_gradients(set_losses(guess, pad_objects([rated(), rated()])), guess)
+    assert 0 < result["loss"] < math.inf
+    assert result["logits"].gt(0).all()
+    assert result["boxes"].eq(0).all()
+
+
+def test_the_loss_reads_nothing_on_the_host():
+    """Meta tensors hold no values, so any read raises."""
+    guess = Predictions(*(tensor.to("meta") for tensor in predictions(2, 2)))
+    targets = Targets(*(tensor.to("meta") for tensor in pad_targets([rated(4.5, 4.0), rated(3.0)])))
+    assert with_gradients(crop_losses(guess, targets), guess)["boxes"].shape == guess.boxes.shape

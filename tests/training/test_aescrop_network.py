@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from fastcrop.training import create_model
-from fastcrop.training.aescrop.network import Predictions
-from fastcrop.training.aescrop.prior import composition_prior
+from fastcrop.training.aescrop.network import Detections, Predictions
 from tests.golden import fill
 from tests.numerics import assert_all_close, relative_error
-from tests.training.samples import TINY_AESCROP, TINY_BACKBONE
+from tests.training.samples import TINY_AESCROP
 
 
 def filled(name, **options):
@@ -106,23 +105,25 @@ def unit(x):
     return (x - x.min()) / (x.max() - x.min()) if x.max() > x.min() else torch.zeros_like(x)
 
 
-def grad_cam_prior(classifier, image, grid):
+def grad_cam_prior(classifier, image, grid, top_class):
     features = classifier.forward_features(image[None]).detach().requires_grad_()
     logits = classifier.classifier.head(features.mean((1, 2)))[0]
     mixture = 0
     for logit, probability in zip(logits, logits.softmax(0), strict=True):
         (gradient,) = torch.autograd.grad(logit, features, retain_graph=True)
         cam = (gradient.mean((1, 2), keepdim=True) * features).sum(-1).relu()
-        mixture = mixture + probability * unit(F.interpolate(cam[None], image.shape[1:], mode="bilinear"))
+        share = float(logit == logits.max()) if top_class else probability
+        mixture = mixture + share * unit(F.interpolate(cam[None], image.shape[1:], mode="bilinear"))
     return F.adaptive_avg_pool2d(unit(mixture), grid)[0, 0]
 
 
 @pytest.mark.parametrize(("size", "grid"), [((32, 32), (4, 4)), ((37, 50), (5, 7)), ((40, 8), (3, 2))])
-def test_mcab_matches_grad_cam_by_autograd(size, grid):
-    classifier, images = filled("vmamba", **TINY_BACKBONE, num_classes=9), torch.randn(3, 3, *size)
-    expected = torch.stack([grad_cam_prior(classifier, image, grid) for image in images])
+@pytest.mark.parametrize("prior", ["mcab", "mcab-top"])
+def test_mcab_matches_grad_cam_by_autograd(prior, size, grid):
+    model, images = filled("aescrop", **TINY_AESCROP | {"prior": prior}), torch.randn(3, 3, *size)
+    expected = torch.stack([grad_cam_prior(model.classifier, i, grid, prior == "mcab-top") for i in images])
     assert expected.std() > 0.05
-    assert relative_error(composition_prior(classifier, images, grid), expected) < 2e-5
+    assert relative_error(model.attention_prior(images, None, grid), expected) < 2e-5
 
 
 @pytest.mark.parametrize("level", [0.0, 0.37])
@@ -158,6 +159,13 @@ def test_ranked_crops_are_the_last_layers_sorted_and_clipped():
     corners, scores = Predictions(torch.stack([last * 0, last]), logits).ranked()
     assert corners.tolist() == [[[0.25, 0, 1, 0.75], [0.25, 0.25, 0.75, 0.75]]]
     assert scores[0].tolist() == pytest.approx([0.5, 0])
+
+
+def test_ranked_detections_pair_each_box_with_its_likely_classes():
+    boxes = torch.tensor([[[[0.5, 0.5, 0.5, 0.5], [0.75, 0.25, 1.0, 1.0]]]])
+    corners, _, classes = Detections(boxes, torch.tensor([[[[0.0, 1.0, 3.0], [4.0, -1.0, 2.0]]]])).ranked(3)
+    assert corners.tolist() == [[[0.25, 0, 1, 0.75], [0.25, 0.25, 0.75, 0.75], [0.25, 0, 1, 0.75]]]
+    assert classes.tolist() == [[0, 2, 2]]
 
 
 def test_saliency_must_be_given_exactly_when_it_is_the_prior():

@@ -1,32 +1,44 @@
-"""The set loss, for all decoder layers at once, with the soft labels of Jia et al. (2022)."""
+"""The set loss of detection and cropping, for all decoder layers at once. Nothing is read on the host."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcrop.ops.assignment import UNMATCHED, assign
 from fastcrop.training.aescrop.boxes import from_corners, generalised_iou, iou, to_corners
-from fastcrop.training.aescrop.matching import UNMATCHED, assign
-from fastcrop.training.aescrop.network import Predictions
-from fastcrop.training.aescrop.targets import Targets
+from fastcrop.training.aescrop.network import Detections, Predictions
+from fastcrop.training.aescrop.targets import Objects, Targets
 
 GIOU_WEIGHT = FOCAL_WEIGHT = 0.4
 FOCAL_ALPHA = 0.25
 SOFT_LABEL_IOU = 0.85
 
 
-def crop_losses(predictions: Predictions, targets: Targets) -> dict[str, Tensor]:
-    """The weighted "loss" and its three terms, each summed over layers and divided by the good crops."""
-    boxes, logits = predictions
-    matches = assign(_matching_cost(predictions, targets), targets.good)
-    matched = matches != UNMATCHED
-    wanted = targets.corners[None].take_along_dim(matches.clamp(min=0)[..., None], dim=2)
-    l1, giou = _box_losses(boxes, wanted)
-    labels = torch.where(matched, 1, _soft_labels(boxes, targets))
+def set_losses(detections: Detections, objects: Objects, unmatched: Tensor | float = 0) -> dict[str, Tensor]:
+    """The weighted "loss" and its three terms, each summed over layers and divided by the objects.
 
-    count = targets.good.sum().clamp(min=1)
+    A matched query's label is its object's class. Any other's is `unmatched`, broadcast to the logits.
+    """
+    boxes, logits = detections
+    matches = assign(_matching_cost(detections, objects), objects.valid)
+    matched, chosen = matches != UNMATCHED, matches.clamp(min=0)
+    l1, giou = _box_losses(boxes, objects.corners[None].take_along_dim(chosen[..., None], dim=2))
+    classes = objects.classes[None].take_along_dim(chosen, dim=2)
+    one_hot = (classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)).to(logits.dtype)
+    labels = torch.where(matched[..., None], one_hot, unmatched)
+
+    count = objects.valid.sum().clamp(min=1)
     # Multiplying by the mask lets a NaN in an unmatched box show in the loss, as it will in the gradient.
     l1, giou, focal = (term.sum() / count for term in (l1 * matched, giou * matched, _focal(logits, labels)))
     return {"loss": l1 + GIOU_WEIGHT * giou + FOCAL_WEIGHT * focal, "l1": l1, "giou": giou, "focal": focal}
+
+
+def crop_losses(predictions: Predictions, targets: Targets) -> dict[str, Tensor]:
+    """Cropping is detection of one class, the good crops, with the soft labels of Jia et al. (2022)."""
+    boxes, logits = predictions
+    good = targets.good
+    objects = Objects(targets.corners[:, : good.shape[1]], torch.zeros_like(good, dtype=torch.int64), good)
+    return set_losses(Detections(boxes, logits[..., None]), objects, _soft_labels(boxes, targets)[..., None])
 
 
 def _box_losses(boxes: Tensor, wanted_corners: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,12 +54,14 @@ def _focal(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _matching_cost(predictions: Predictions, targets: Targets) -> Tensor:
-    """What matching each query to each good crop adds to the loss: (layers, batch, queries, crops)."""
-    boxes, logits = predictions
-    l1, giou = _box_losses(boxes[..., None, :], targets.corners[:, None, : targets.good.shape[1]])
+def _matching_cost(detections: Detections, objects: Objects) -> Tensor:
+    """What matching each query to each object adds to the loss: (layers, batch, queries, objects)."""
+    boxes, logits = detections
+    l1, giou = _box_losses(boxes[..., None, :], objects.corners[:, None])
     focal = _focal(logits, torch.ones_like(logits)) - _focal(logits, torch.zeros_like(logits))
-    return l1 + GIOU_WEIGHT * giou + FOCAL_WEIGHT * focal[..., None]
+    return (
+        l1 + GIOU_WEIGHT * giou + FOCAL_WEIGHT * focal.take_along_dim(objects.classes[None, :, None], dim=3)
+    )
 
 
 @torch.no_grad()

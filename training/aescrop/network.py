@@ -15,7 +15,9 @@ from fastcrop.training.aescrop.decoder import Decoder, mlp
 from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
 from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
 
-PRIORS = ("mcab", "saliency", "none")
+MCAB_PRIORS = ("mcab", "mcab-top")  # every class's map, or only the most probable one's
+PRIORS = (*MCAB_PRIORS, "saliency", "none")
+COCO_CLASSES = 91  # a category's id is its class; 80 are in use
 _ENCODER, _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=0), VMambaConfig(num_classes=9)
 
 
@@ -64,10 +66,24 @@ class Predictions(NamedTuple):
         return corners.take_along_dim(order[..., None], dim=1), logits.sigmoid()
 
 
-class AesCrop(nn.Module):
-    architecture = "aescrop"
+class Detections(NamedTuple):
+    """Every decoder layer's boxes, as in `Predictions`, with a logit for each class."""
 
-    def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
+    boxes: Tensor
+    logits: Tensor  # (layers, batch, queries, classes)
+
+    def ranked(self, count: int = 100) -> tuple[Tensor, Tensor, Tensor]:
+        """The best `count` pairs of a box and a class: clipped corners, scores and classes."""
+        pairs, classes = self.logits[-1].flatten(1), self.logits.shape[-1]
+        logits, best = pairs.topk(min(count, pairs.shape[1]))
+        corners = to_corners(self.boxes[-1]).clamp(0, 1)
+        return corners.take_along_dim(best[..., None] // classes, dim=1), logits.sigmoid(), best % classes
+
+
+class _BoxPredictor(nn.Module):
+    """What the detection stage hands to the cropping stage, and a score head."""
+
+    def __init__(self, config: AesCropConfig, classes: int, backend: str | None) -> None:
         super().__init__()
         self.config = config
         self.backbone = VMamba(config.backbone, backend=backend)
@@ -82,12 +98,43 @@ class AesCrop(nn.Module):
             backend=backend,
         )
         self.box_head = mlp(config.width, config.width, config.width, 4)
-        self.score_head = nn.Linear(config.width, 1)
+        self.score_head = nn.Linear(config.width, classes)
         for parameter in self.box_head[-1].parameters():
             nn.init.zeros_(parameter)
         nn.init.constant_(self.score_head.bias, -math.log(99))  # every score starts near 0.01
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self.to_memory(self.backbone.forward_features(images))
+
+    def _decode(self, memory: Tensor, prior: Tensor | None) -> Detections:
+        states, reference = self.decoder(memory, prior)
+        with without_autocast(memory.device):  # an IoU of 0.9 needs finer boxes than bfloat16 holds
+            states = states.to(reference.dtype)
+            boxes = self.box_head(states) + F.pad(reference, (0, 2))
+            return Detections(torch.sigmoid(boxes.float()), self.score_head(states).float())
+
+
+class Detector(_BoxPredictor):
+    """AesCrop as it is pretrained: COCO's classes, and no prior."""
+
+    architecture = "aescrop_detector"
+
+    def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
+        if config.prior != "none":
+            raise ValueError(f"prior must be 'none' for the detector, got {config.prior!r}")
+        super().__init__(config, COCO_CLASSES, backend)
+
+    def forward(self, images: Tensor) -> Detections:
+        return self._decode(self._encode(images), None)
+
+
+class AesCrop(_BoxPredictor):
+    architecture = "aescrop"
+
+    def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
+        super().__init__(config, 1, backend)
         self.classifier = None
-        if config.prior == "mcab":
+        if config.prior in MCAB_PRIORS:
             self.classifier = VMamba(config.classifier, backend=backend).requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -98,13 +145,10 @@ class AesCrop(nn.Module):
 
     def forward(self, images: Tensor, saliency: Tensor | None = None) -> Predictions:
         """`images` is (batch, 3, H, W), normalised; the saliency prior also needs (batch, 1, h, w) maps."""
-        memory = self.to_memory(self.backbone.forward_features(images))
+        memory = self._encode(images)
         prior = self.attention_prior(images, saliency, (memory.shape[1], memory.shape[2]))
-        states, reference = self.decoder(memory, prior)
-        with without_autocast(images.device):  # an IoU of 0.9 needs finer boxes than bfloat16 holds
-            states = states.to(reference.dtype)
-            boxes = self.box_head(states) + F.pad(reference, (0, 2))
-            return Predictions(torch.sigmoid(boxes.float()), self.score_head(states).squeeze(-1).float())
+        boxes, logits = self._decode(memory, prior)
+        return Predictions(boxes, logits.squeeze(-1))
 
     def attention_prior(self, images: Tensor, saliency: Tensor | None, grid: Grid) -> Tensor | None:
         """The weight that cross-attention gives each cell of `grid`: (batch, rows, columns)."""
@@ -115,4 +159,6 @@ class AesCrop(nn.Module):
             return saliency_prior(saliency, grid)
         if saliency is not None:
             raise ValueError(f"saliency was given, but this model's prior is {self.config.prior!r}")
-        return None if self.classifier is None else composition_prior(self.classifier, images, grid)
+        if self.classifier is None:
+            return None
+        return composition_prior(self.classifier, images, grid, top_class=self.config.prior == "mcab-top")

@@ -29,18 +29,23 @@ def _pooling(pixels: int, cells: int, device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def composition_prior(classifier: VMamba, images: Tensor, grid: Grid) -> Tensor:
+def composition_prior(classifier: VMamba, images: Tensor, grid: Grid, *, top_class: bool = False) -> Tensor:
     """MCAB: the classes' Grad-CAM maps at image size, each scaled to [0, 1], mixed by probability.
 
     The head averages the map and is linear, so a class's Grad-CAM is ReLU(its weights . features) up
     to a factor that the scaling removes. Enlarging, scaling and pooling are all affine, so the maps
     stay at their own size: only their extremes are read at image size.
+
+    With `top_class`, the most probable class's map stands alone.
     """
     features = classifier.forward_features(images)
     with without_autocast(images.device):
         weight, bias = (parameter.float() for parameter in classifier.classifier.head.parameters())
         evidence = torch.einsum("bhwk,ck->bchw", features.float(), weight)
         probabilities = (evidence.mean((2, 3)) + bias).softmax(1)
+        if top_class:
+            winners = probabilities.argmax(1, keepdim=True)
+            probabilities = torch.zeros_like(probabilities).scatter(1, winners, 1.0)
         (row_probes, row_pool), (column_probes, column_pool) = (
             _resampling(cells, pixels, pooled, images.device)
             for cells, pixels, pooled in zip(evidence.shape[2:], images.shape[2:], grid, strict=True)

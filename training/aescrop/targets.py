@@ -1,4 +1,4 @@
-"""Rated crops as tensors of one shape for every batch."""
+"""Rated crops and objects, as tensors of one shape for every batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,3 +32,20 @@ def pad_targets(crops: Sequence[Tensor]) -> Targets:
         corners[index, : len(rows)], scores[index, : len(rows)] = rows[:, :4], rows[:, 4]
     good = scores.isfinite() & (scores >= scores[:, :1].clamp(max=GOOD_SCORE))
     return Targets(corners, scores, good[:, : max(1, int(good.sum(1).max()))])
+
+
+class Objects(NamedTuple):
+    """Each image's boxes, then empty ones."""
+
+    corners: Tensor  # (images, objects, 4): left, top, right, bottom, as fractions
+    classes: Tensor  # (images, objects), int64
+    valid: Tensor  # (images, objects): False for padding
+
+
+def pad_objects(boxes: Sequence[Tensor]) -> Objects:
+    """From one (objects, 5) tensor an image: corners, then the class."""
+    slots = max(1, *(len(rows) for rows in boxes))
+    padded, valid = torch.zeros(len(boxes), slots, 5), torch.zeros(len(boxes), slots, dtype=torch.bool)
+    for index, rows in enumerate(boxes):
+        padded[index, : len(rows)], valid[index, : len(rows)] = rows, True
+    return Objects(padded[..., :4], padded[..., 4].long(), valid)
