@@ -49,6 +49,11 @@ def _emulated_cuda(request, monkeypatch):
         emulate(monkeypatch)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_photo_cache(tmp_path_factory):
+    os.environ["FASTCROP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def nan_filled_allocations():
     """Exposes outputs and scratch memory that a kernel reads or returns without writing."""

@@ -1,6 +1,6 @@
 """What a person sees of a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean
 
@@ -12,6 +12,30 @@ from rich.table import Column, Table
 
 from fastcrop.ops.ss2d import backends
 from fastcrop.training.devices import compute_dtype
+
+
+def show(figure: float) -> str:
+    """Four digits, for a percentage and for an error of 0.1760 alike."""
+    return f"{figure:#.4g}"
+
+
+def figure_table(title: str, columns: Mapping[str, Mapping[str, float]]) -> Table:
+    """A row for each of the first column's figures. Other columns may lack some."""
+    table = Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
+    for metric in next(iter(columns.values())):
+        table.add_row(metric, *(show(row[metric]) if metric in row else "" for row in columns.values()))
+    return table
+
+
+@contextmanager
+def counting(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal; yields the function that advances it."""
+    console = Console(stderr=True)
+    with Progress(
+        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.advance(task, done)
 
 
 class Display:
@@ -58,7 +82,4 @@ class Display:
         return f"loss {fmean(losses):.3f}  {sum(images) / sum(seconds):.1f} img/s"
 
     def compare(self, columns: Mapping[str, Mapping[str, float]]) -> None:
-        table = Table("validation", *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
-        for metric in next(iter(columns.values())):
-            table.add_row(metric, *(f"{figures[metric]:.1f}" for figures in columns.values()))
-        self._console.print(table)
+        self._console.print(figure_table("validation", columns))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastcrop.training.options import RunOptions
 from fastcrop.training.storage import (
     decode_record,
     encode_record,
@@ -33,18 +34,18 @@ class Position:
 class RunFolder:
     """Refuses a folder that is another run's, or holds files that this run would overwrite."""
 
-    def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, options: RunOptions) -> None:
         self.path = path
         self.options = path / "options.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoint = path / "checkpoint.safetensors"
         self.best = path / "best.safetensors"
         self.last = path / "last.safetensors"
-        self._options_text = encode_record("options", options)
+        self._options_text = encode_record("options", options.record)
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"{path} is a file; the output needs a folder")
         if self.options.exists():
-            self._check_same_run()
+            self._check_same_run(options)
         elif taken := [
             file for file in (self.metrics, self.checkpoint, self.best, self.last) if file.exists()
         ]:
@@ -52,17 +53,11 @@ class RunFolder:
                 f"{taken[0]} is not this run's and would be overwritten: use another folder"
             )
 
-    def _check_same_run(self) -> None:
-        saved, asked = (
-            dict(_flatten(decode_record("options", text, self.options)))
-            for text in (self.options.read_bytes(), self._options_text)
-        )
-        if changed := [name for name in saved | asked if saved.get(name) != asked.get(name)]:
-            changes = "; ".join(
-                f"{name} was {saved.get(name)}, now {asked.get(name)}" for name in changed[:3]
-            )
+    def _check_same_run(self, options: RunOptions) -> None:
+        if changes := options.differences(decode_record("options", self.options.read_bytes(), self.options)):
             raise ValueError(
-                f"{self.path} holds a different run ({changes}): repeat its options, or use another folder"
+                f"{self.path} holds a different run ({'; '.join(changes[:3])}): "
+                f"repeat its options, as --options {self.options} does, or use another folder"
             )
 
     def log(self, **record: Any) -> None:
@@ -112,11 +107,3 @@ class RunFolder:
         for moment, named in parts.items():
             for name, tensor in named.items():
                 optimizer.state[parameters[name]][moment] = tensor.to(parameters[name].device)
-
-
-def _flatten(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in options.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -2,50 +2,24 @@
 
 import math
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcrop.training.devices import choose_device, compute_dtype
-from fastcrop.training.display import Display
+from fastcrop.training.devices import choose_device, compute_dtype, mixed_precision
+from fastcrop.training.display import Display, show
+from fastcrop.training.evaluation import evaluate
 from fastcrop.training.interrupts import deferred_interrupts
+from fastcrop.training.options import RunOptions
+from fastcrop.training.recipe import Recipe
 from fastcrop.training.run_folder import RunFolder
 from fastcrop.training.schedule import Schedule
-from fastcrop.training.weights import describe, save_model
+from fastcrop.training.weights import save_model
 
 SAVE_EVERY_SECONDS = 60.0
 MAX_SKIPS_IN_A_ROW = 20
-
-
-class Recipe(Protocol):
-    """A task, as the trainer sees it."""
-
-    monitor: str  # the validation figure that picks the best epoch; higher is better
-
-    def build_model(self) -> nn.Module:
-        """The model at its starting weights. What is under its `backbone` learns at the backbone's rate."""
-
-    def inputs(self) -> dict[str, Any]:
-        """Fingerprints of the files that the run depends on."""
-
-    def load_data(self) -> int:
-        """Read and check the data; returns the number of training examples."""
-
-    def notes(self) -> list[str]:
-        """What a person should know before the first step."""
-
-    def example_name(self, index: int) -> str: ...
-
-    def losses(self, model: Any, indices: Tensor, device: torch.device) -> dict[str, Tensor]:
-        """The "loss" of those training examples, and any other scalars to log."""
-
-    def validate(self, model: Any, batch_size: int, device: torch.device) -> dict[str, float]: ...
-
-    def baselines(self) -> dict[str, dict[str, float]]:
-        """Validation figures of answers that need no model."""
 
 
 class Trainer:
@@ -58,12 +32,12 @@ class Trainer:
         self.display = Display(self.device)
         torch.manual_seed(schedule.seed)
         self.model = recipe.build_model().to(self.device).train()
-        options = {"model": describe(self.model), "schedule": asdict(schedule), "inputs": recipe.inputs()}
-        self.folder = RunFolder(Path(out), options)
+        self.folder = RunFolder(Path(out), RunOptions(recipe, self.model, schedule, 1))
         self.optimizer = _optimizer(self.model, schedule)
         self.position = self.folder.resume(self.model, self.optimizer)
         self.display.say("Reading the data.")
-        self.examples = recipe.load_data()
+        self.data, self.validation = recipe.load("train"), recipe.load("val")
+        self.examples = len(self.data)
         self.epoch_steps = schedule.steps_per_epoch(self.examples)
         self.total_steps = schedule.epochs * self.epoch_steps
         self._skips_in_a_row = 0
@@ -105,9 +79,14 @@ class Trainer:
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
 
         self.optimizer.zero_grad()
-        losses = self.recipe.losses(self.model, indices, self.device)
+        batch = self.data.batch(indices)
+        batch |= {name: counts[indices].sum(0).clamp(min=1) for name, counts in self.data.counts.items()}
+        batch["examples"] = torch.tensor(len(indices))
+        batch["random"] = self.schedule.random(step, len(indices), self.recipe.draws)
+        with mixed_precision(self.device):
+            losses = self.recipe.losses(self.model, {k: v.to(self.device) for k, v in batch.items()})
         losses["loss"].backward()
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.schedule.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.schedule.max_gradient_norm or math.inf)
         scalars = {**losses, "gradient_norm": norm}
         figures = dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
         finite = math.isfinite(figures["loss"] + figures["gradient_norm"])
@@ -126,7 +105,7 @@ class Trainer:
     def _skip(self, indices: Tensor) -> None:
         self.position.skipped += 1
         self._skips_in_a_row += 1
-        names = ", ".join(self.recipe.example_name(index) for index in indices.tolist())
+        names = ", ".join(self.data.names[index] for index in indices.tolist())
         fault = f"the loss or gradient of step {self.position.step + 1} is not finite ({names})"
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise ValueError(f"stopped after {MAX_SKIPS_IN_A_ROW} bad steps in a row: {fault}")
@@ -136,21 +115,19 @@ class Trainer:
         """Validate; returns whether this is the best epoch so far."""
         position, monitor = self.position, self.recipe.monitor
         epoch, figures = position.step // self.epoch_steps, self._validate()
-        baselines = self.recipe.baselines()
+        baselines = self.recipe.baselines(self.validation)
         self._log(validation=figures, baselines=baselines)
-        beside = "".join(f" ({name} {values[monitor]:.1f})" for name, values in baselines.items())
-        self.display.epoch(epoch, self.schedule.epochs, f"{monitor} {figures[monitor]:.1f}{beside}")
-        if position.best is not None and not figures[monitor] >= position.best[monitor]:
+        beside = "".join(f" ({name} {show(values[monitor])})" for name, values in baselines.items())
+        self.display.epoch(epoch, self.schedule.epochs, f"{monitor} {show(figures[monitor])}{beside}")
+        sign = -1 if self.recipe.lower_is_better else 1
+        if position.best is not None and not sign * figures[monitor] >= sign * position.best[monitor]:
             return False
         position.best_epoch, position.best = epoch, figures
         save_model(self.model, self.folder.best)
         return True
 
-    @torch.no_grad()
     def _validate(self) -> dict[str, float]:
-        figures = self.recipe.validate(self.model.eval(), self.schedule.batch_size, self.device)
-        self.model.train()
-        return figures
+        return evaluate(self.recipe, self.model, self.validation, self.schedule.batch_size)
 
     def _log(self, **record: Any) -> None:
         step = self.position.step
@@ -176,7 +153,7 @@ class Trainer:
         if position.best is not None:
             columns[f"best (epoch {position.best_epoch})"] = position.best
             files.append(self.folder.best)
-        self.display.compare(columns | self.recipe.baselines())
+        self.display.compare(columns | self.recipe.baselines(self.validation))
         if position.skipped:
             self.display.say(f"Steps skipped for a loss or gradient that was not finite: {position.skipped}.")
         self.display.say(f"Weights: {', '.join(map(str, files))}")

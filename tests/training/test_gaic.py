@@ -1,11 +1,13 @@
 import shutil
+from itertools import chain
 
 import pytest
 import torch
 
-from fastcrop.training.aescrop.data import CropData
-from fastcrop.training.aescrop.gaic import MAX_CROPS, fingerprint, list_split, read_crops
+from fastcrop.training.aescrop.data import crop_data
+from fastcrop.training.aescrop.gaic import MAX_CROPS, list_split, read_crops
 from fastcrop.training.aescrop.network import AesCropConfig
+from fastcrop.training.cache import fingerprint
 from tests.training.samples import TINY_AESCROP, make_gaic
 
 LABELS = "  10   20   90  180 3.50 \n  10   20   90  200 -2.00 \n   0   50  101  150 0.86 \n"
@@ -108,22 +110,21 @@ def test_all_faults_are_reported_together(tmp_path):
     photo.write_bytes(photo.read_bytes()[:900])
     (tmp_path / "annotations/test2.txt").write_text("1 2 3")
     with pytest.raises(ValueError, match=r"2 of 3 .*\n.*test0\.jpg: cannot be read.*\n.*test2\.txt, line 1"):
-        CropData(list_split(tmp_path, "test"), AesCropConfig(**TINY_AESCROP))
+        crop_data(list_split(tmp_path, "test"), AesCropConfig(**TINY_AESCROP))
 
 
 def test_batches_need_no_files_and_keep_each_photograph_with_its_labels(tmp_path):
     examples, config = list_split(make_gaic(tmp_path, test=3), "test"), AesCropConfig(**TINY_AESCROP)
-    whole, alone = CropData(examples, config), CropData(examples[2:], config)
+    whole, alone = crop_data(examples, config), crop_data(examples[2:], config)
     shutil.rmtree(tmp_path / "images")
-    images, saliency, targets = whole.batch(torch.tensor([2, 0]), torch.device("cpu"))
-    expected = alone.batch(torch.tensor([0]), torch.device("cpu"))
-    assert (images.shape, saliency.shape) == ((2, 3, 24, 24), (2, 1, 3, 3))
-    torch.testing.assert_close((images[:1], saliency[:1]), expected[:2])
-    assert torch.equal(targets.corners[:1], expected[2].corners)
+    batch, expected = whole.batch(torch.tensor([2, 0])), alone.batch(torch.tensor([0]))
+    assert (batch["pixels"].shape, batch["saliency"].shape) == ((2, 24, 24, 3), (2, 1, 3, 3))
+    for name in ("pixels", "saliency", "corners"):
+        assert torch.equal(batch[name][:1], expected[name])
 
 
 def test_fingerprint_follows_contents_and_not_place(tmp_path):
     a, b = (list_split(make_gaic(tmp_path / name, test=2), "test") for name in "ab")
-    assert fingerprint(a) == fingerprint(b)
+    assert fingerprint(chain(*a)) == fingerprint(chain(*b))
     b[1].labels.write_text("1 1 9 9 3")
-    assert fingerprint(a) != fingerprint(b)
+    assert fingerprint(chain(*a)) != fingerprint(chain(*b))

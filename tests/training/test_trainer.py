@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from fastcrop.training import create_model, devices, trainer
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.recipe import Recipe, Split
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.trainer import Trainer
 from tests.golden import fill
@@ -23,7 +24,7 @@ from tests.training.samples import TINY_AESCROP, make_gaic
 SCHEDULE = Schedule(epochs=3, batch_size=2, learning_rate=1e-2, backbone_learning_rate=1e-3, warmup_steps=2)
 
 
-class Classify:
+class Classify(Recipe):
     """A task that is not cropping: five images in two classes, so three steps an epoch."""
 
     monitor = "score"
@@ -42,26 +43,21 @@ class Classify:
     def inputs(self):
         return {"data": "noise"}
 
-    def load_data(self):
-        return 5
+    def load(self, split):
+        labels = {"images": fill.noise("images", (5, 3, 8, 8)), "classes": torch.arange(5) % 2}
+        return Split([f"image {index}" for index in range(5)], labels=labels)
 
-    def notes(self):
-        return []
-
-    def example_name(self, index):
-        return f"image {index}"
-
-    def losses(self, model, indices, device):
+    def losses(self, model, batch):
         self.calls += 1
         model.batches_seen += 1
-        loss = F.cross_entropy(model(fill.noise("images", (5, 3, 8, 8))[indices]), indices % 2)
+        loss = F.cross_entropy(model(batch["images"]), batch["classes"], reduction="sum") / batch["examples"]
         return {"loss": self.spoil(self.calls, model, loss)}
 
-    def validate(self, model, batch_size, device):
-        return {"score": next(self.scores, 0.0)}
+    def predict(self, model, batch):
+        return {"logits": model(batch["images"])}
 
-    def baselines(self):
-        return {}
+    def figures(self, predictions, data):
+        return {"score": next(self.scores, 0.0)}
 
 
 def start(recipe, out, schedule=SCHEDULE):

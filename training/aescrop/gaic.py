@@ -1,9 +1,7 @@
 """The GAIC dataset of Zeng et al., in the layout of either version, as downloaded."""
 
-import hashlib
 import math
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,16 +59,6 @@ def _list_folder(root: Path, split: str) -> list[Example]:
             f"in {images} have no label file"
         )
     return examples
-
-
-def fingerprint(examples: Iterable[Example]) -> str:
-    """Tells one set of files from another, wherever they are kept."""
-    digest = hashlib.sha256()
-    for example in examples:
-        for path in example:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
 
 
 def read_crops(path: Path, width: int, height: int) -> Tensor:

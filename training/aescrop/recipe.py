@@ -1,22 +1,27 @@
 """Training AesCrop on GAIC: the presets, and what the trainer needs to know about the task."""
 
-import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastcrop.training.aescrop import gaic
-from fastcrop.training.aescrop.data import CropData
+from fastcrop.training.aescrop.data import crop_data
 from fastcrop.training.aescrop.loss import crop_losses
 from fastcrop.training.aescrop.metrics import accuracies, constant_box_accuracies
 from fastcrop.training.aescrop.network import AesCrop, AesCropConfig
+from fastcrop.training.aescrop.targets import Targets
 from fastcrop.training.backbones import VMamba, VMambaConfig, load_pretrained
-from fastcrop.training.devices import mixed_precision
+from fastcrop.training.cache import file_fingerprint, fingerprint
 from fastcrop.training.extras import import_extra
+from fastcrop.training.jitter import JITTER_DRAWS, jitter_colours
 from fastcrop.training.models import load_model
+from fastcrop.training.photos import normalise
+from fastcrop.training.pictures import draw_boxes
+from fastcrop.training.recipe import Batch, Figures, Recipe, Split
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
@@ -39,17 +44,17 @@ PRESETS = {
 
 
 @dataclass
-class CropRecipe:
+class CropRecipe(Recipe):
     """The cropping stage. MCAB needs `classifier_weights`: a VMamba classifier saved by `save_model`."""
 
-    root: Path
     config: AesCropConfig
     backbone_weights: Path | None = None
     classifier_weights: Path | None = None
 
     monitor = "acc_mean"
+    draws = JITTER_DRAWS
 
-    def __post_init__(self) -> None:
+    def build_model(self) -> AesCrop:
         if self.config.prior == "mcab" and self.classifier_weights is None:
             raise ValueError(
                 "the MCAB prior needs a trained composition classifier: give one with --classifier-weights "
@@ -60,9 +65,6 @@ class CropRecipe:
                 f"--classifier-weights is for --prior mcab, and the prior is {self.config.prior}"
             )
         import_extra("scipy.optimize")  # now, not after reading the whole dataset
-        self._examples = {split: gaic.list_split(self.root, split) for split in ("train", "val")}
-
-    def build_model(self) -> AesCrop:
         config, classifier = self.config, None
         if self.classifier_weights is not None:
             classifier = load_model(self.classifier_weights)
@@ -78,44 +80,41 @@ class CropRecipe:
 
     def inputs(self) -> dict[str, Any]:
         return {
-            **{f"{split}_data": gaic.fingerprint(examples) for split, examples in self._examples.items()},
-            "backbone_weights": _digest(self.backbone_weights),
-            "classifier_weights": _digest(self.classifier_weights),
+            **{f"{s}_data": fingerprint(chain(*gaic.list_split(self.root, s))) for s in ("train", "val")},
+            "backbone_weights": file_fingerprint(self.backbone_weights),
+            "classifier_weights": file_fingerprint(self.classifier_weights),
         }
 
-    def load_data(self) -> int:
-        self._train, self._validation = (CropData(split, self.config) for split in self._examples.values())
-        return len(self._train)
+    def load(self, split: str) -> Split:
+        return crop_data(gaic.list_split(self.root, split), self.config)
+
+    def losses(self, model: Any, batch: Batch) -> Batch:
+        images, targets = normalise(jitter_colours(batch["pixels"], batch["random"])), _targets(batch)
+        losses = crop_losses(model(images, batch.get("saliency")), targets)
+        share = targets.good.sum().clamp(min=1) / batch["good_crops"]
+        return {name: share * loss for name, loss in losses.items()}
+
+    def predict(self, model: Any, batch: Batch) -> Batch:
+        return {"corners": model(normalise(batch["pixels"]), batch.get("saliency")).ranked()[0]}
+
+    def figures(self, predictions: Batch, data: Split) -> Figures:
+        return accuracies(predictions["corners"], _targets(data.labels))
+
+    def baselines(self, data: Split) -> dict[str, Figures]:
+        return {"constant box": constant_box_accuracies(_targets(data.labels))}
 
     def notes(self) -> list[str]:
         start = self.backbone_weights or "scratch, with random weights (see --backbone-weights)"
         return [
-            f"{len(self._train)} photographs to train on and {len(self._validation)} to validate on, "
-            f"at {self.config.image_size} px. Attention prior: {self.config.prior}.",
+            f"Photographs are resized to {self.config.image_size} px. Attention prior: {self.config.prior}.",
             f"The backbone starts from {start}.",
             "acc_K_N is in percent, against exactly N crops: ties go by the order of the label file.",
         ]
 
-    def example_name(self, index: int) -> str:
-        return self._train.examples[index].photo.name
-
-    def losses(self, model: Any, indices: Tensor, device: torch.device) -> dict[str, Tensor]:
-        images, saliency, targets = self._train.batch(indices, device, jitter=True)
-        with mixed_precision(device):
-            predictions = model(images, saliency)
-        return crop_losses(predictions, targets)
-
-    def validate(self, model: Any, batch_size: int, device: torch.device) -> dict[str, float]:
-        ranked = []
-        for indices in torch.arange(len(self._validation)).split(batch_size):
-            images, saliency, _ = self._validation.batch(indices, device)
-            with mixed_precision(device):
-                ranked.append(model(images, saliency).ranked()[0])
-        return accuracies(torch.cat(ranked).cpu(), self._validation.targets)
-
-    def baselines(self) -> dict[str, dict[str, float]]:
-        return {"constant box": constant_box_accuracies(self._validation.targets)}
+    def pictures(self, predictions: Batch, batch: Batch) -> Tensor:
+        """The best-rated crop in green, and the model's first in red."""
+        return draw_boxes(batch["pixels"], lime=batch["corners"][:, :1], red=predictions["corners"][:, :1])
 
 
-def _digest(path: Path | None) -> str | None:
-    return None if path is None else hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+def _targets(tensors: Mapping[str, Tensor]) -> Targets:
+    return Targets(*(tensors[name] for name in Targets._fields))

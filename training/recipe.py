@@ -1,0 +1,94 @@
+"""What the trainer needs to know about a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from fastcrop.training.cache import Photos
+
+Batch = dict[str, Tensor]
+Figures = dict[str, float]
+
+
+@dataclass
+class Split:
+    """Examples of one shape. `labels` and `counts` are CPU tensors with a row for each."""
+
+    names: Sequence[str]
+    photos: Sequence[Photos] = ()
+    labels: Mapping[str, Tensor] = field(default_factory=dict)
+    counts: Mapping[str, Tensor] = field(default_factory=dict)  # what losses are divided by, once summed
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def batch(self, indices: Tensor, *, cached: bool = True) -> Batch:
+        """The labels and the photographs' tensors of those examples, on the CPU."""
+        batch = {name: tensor[indices] for name, tensor in self.labels.items()}
+        for photos in self.photos:
+            batch |= photos.batch(indices, cached=cached)
+        return batch
+
+
+@dataclass
+class Recipe(ABC):
+    """A task. Creating one reads no data, so the same class serves training and evaluation.
+
+    A subclass is a dataclass, and gives its own fields defaults. Those that are not paths are saved with
+    the run as its settings; `inputs` answers for the files.
+    """
+
+    root: Path
+    config: Any  # the model's
+
+    monitor: ClassVar[str]  # the validation figure that picks the best epoch
+    lower_is_better: ClassVar[bool] = False
+    draws: ClassVar[int] = 0  # random numbers that `losses` needs for each example
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model at its starting weights. What is under its `backbone` learns at the backbone's rate."""
+
+    @abstractmethod
+    def inputs(self) -> dict[str, Any]:
+        """Fingerprints of the files that a run depends on."""
+
+    @abstractmethod
+    def load(self, split: str) -> Split:
+        """Read and check "train", "val" or "test"."""
+
+    @abstractmethod
+    def losses(self, model: Any, batch: Batch) -> Batch:
+        """The "loss" and any other scalars to log: sums over `batch`, divided by the whole step's totals.
+
+        A step may be shared among processes and passes, whose results are added. So beside the split's
+        tensors, `batch` holds the step's number of "examples", and under the name of each of the split's
+        `counts` its sum over the step, at least 1. "random" is (batch, draws), uniform in [0, 1).
+
+        This runs on the device, under autocast, and is compiled and captured: it must not read a tensor's
+        value, make a tensor from a list, or change `batch`.
+        """
+
+    @abstractmethod
+    def predict(self, model: Any, batch: Batch) -> Batch:
+        """Tensors with a row for each example. This runs on the device, under autocast, without gradients."""
+
+    @abstractmethod
+    def figures(self, predictions: Batch, data: Split) -> Figures:
+        """The metrics of a whole split, from its predictions in order, on the CPU."""
+
+    def baselines(self, data: Split) -> dict[str, Figures]:
+        """The figures of answers that need no model, by name."""
+        return {}
+
+    def notes(self) -> list[str]:
+        """What a person should know before the first step."""
+        return []
+
+    def pictures(self, predictions: Batch, batch: Batch) -> Tensor | None:
+        """Some validation examples with their predictions drawn: (examples, H, W, 3) bytes, on the CPU."""
+        return None
