@@ -1,5 +1,19 @@
-"""Benchmarks beside the peers. A suite is a module with a `TITLE` and a `cases(settings)` generator."""
+"""Benchmarks beside the peers.
 
-from fastcrop.bench import attention, backbone, selective_scan, ss2d
+A suite is a module with a `TITLE` and a `cases(settings)` generator, of either `Case`s or `Job`s.
+"""
 
-SUITES = {"ss2d": ss2d, "scan": selective_scan, "attention": attention, "backbone": backbone}
+from importlib import import_module
+from types import ModuleType
+
+# Module names, because every command imports this package, and the suites bring Triton and the models.
+SUITES = {
+    "ss2d": "ss2d",
+    "scan": "selective_scan",
+    "attention": "attention",
+    "backbone": "backbone",
+}
+
+
+def load_suite(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{SUITES[name]}")

@@ -91,7 +91,7 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
     try:
         expected, result.ours = _measure(case.ours, settings)
     except Exception as error:
-        result.notes.append(f"fastcrop failed: {_first_line(error)}")
+        result.notes.append(f"fastcrop failed: {first_line(error)}")
         return result
     result.backend = case.backends.in_use(settings.device, settings.dtype)
     if case.remark:
@@ -102,7 +102,7 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
         try:
             output, measurement = _measure(peer, settings)
         except Exception as error:
-            result.notes.append(f"{name} did not run: {_first_line(error)}")
+            result.notes.append(f"{name} did not run: {first_line(error)}")
             continue
         if (difference := relative_error(output, expected)) <= 10 * TOLERANCE[settings.dtype]:
             result.peers[name] = measurement
@@ -126,5 +126,5 @@ def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurem
     return output, Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from fastcrop.bench import vmamba_peer
 from fastcrop.bench.case import Measurement, Result
+from fastcrop.bench.job import JobResult
 from fastcrop.bench.machine import Limits
 
 
@@ -46,6 +47,24 @@ def table(title: str, results: Sequence[Result]) -> Table:
     return grid
 
 
+def job_table(title: str, results: Sequence[JobResult]) -> Table:
+    grid = Table(title, "Run by", box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in "Seconds", "Rate", "Speed-up":
+        grid.add_column(heading, justify="right", no_wrap=True)
+
+    def figures(result: JobResult, seconds: float) -> list[str]:
+        return [_three_figures(seconds), f"{_three_figures(result.count / seconds)} {result.unit}/s"]
+
+    for result in results:
+        if result.ours is None:
+            grid.add_row(result.name, "failed")
+            continue
+        grid.add_row(result.name, "fastcrop", *figures(result, result.ours), style="bold")
+        for name, seconds in result.peers.items():
+            grid.add_row("", name, *figures(result, seconds), f"{_three_figures(seconds / result.ours)}x")
+    return grid
+
+
 def speed_up(ours: Measurement, peer: Measurement) -> float:
     """Like against like: graph replay only if both sides have it."""
     if ours.replay_seconds and peer.replay_seconds:
@@ -53,8 +72,11 @@ def speed_up(ours: Measurement, peer: Measurement) -> float:
     return peer.seconds / ours.seconds
 
 
-def notes(results: Sequence[Result]) -> list[str]:
-    return [f"{result.name} {_pass(result)}: {note}" for result in results for note in result.notes]
+def notes(results: Sequence[Result | JobResult]) -> list[str]:
+    def label(result: Result | JobResult) -> str:
+        return f"{result.name} {_pass(result)}" if isinstance(result, Result) else result.name
+
+    return [f"{label(result)}: {note}" for result in results for note in result.notes]
 
 
 def legend(device: torch.device) -> Iterator[str]:

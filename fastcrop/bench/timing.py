@@ -17,22 +17,22 @@ def median_seconds(work: Work, device: torch.device, budget: float) -> float:
 
     It runs at least three times, unless a single run takes several budgets.
     """
-    times = [_seconds(work, device, 1)]
+    times = [wall_seconds(work, device)]
     if times[0] > 4 * budget:
         return times[0]
     # Short GPU work is timed in bursts, so that waiting for the device is not what is measured.
     burst = max(1, int(2e-3 / times[0])) if device.type == "cuda" else 1
     deadline = time.perf_counter() + budget
     while len(times) < 3 or time.perf_counter() < deadline:
-        times.append(_seconds(work, device, burst))
+        times.append(wall_seconds(work, device, burst))
     return statistics.median(times)
 
 
 def best_seconds(work: Work, device: torch.device, runs: int) -> float:
-    return min(_seconds(work, device, 10 if device.type == "cuda" else 1) for _ in range(runs))
+    return min(wall_seconds(work, device, 10 if device.type == "cuda" else 1) for _ in range(runs))
 
 
-def _seconds(work: Work, device: torch.device, repeats: int) -> float:
+def wall_seconds(work: Work, device: torch.device, repeats: int = 1) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Time the operators and VMamba-T beside whichever peers are installed."""
+"""Time the operators, models and commands beside whichever peers are installed."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from fastcrop.bench import SUITES, machine, report
-from fastcrop.bench.case import Settings, run_case
+from fastcrop.bench import SUITES, load_suite
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,6 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from fastcrop.bench import machine, report
+    from fastcrop.bench.case import Result, Settings, run_case
+    from fastcrop.bench.job import Job, JobResult, run_job
+
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, but torch sees no GPU")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -47,14 +50,20 @@ def run(args: Namespace) -> int:
     console.print(machine.summary(description), report.limits_line(limits, dtype_name), sep="\n")
     failed = False
     for name in args.only:
-        suite, results = SUITES[name], []
+        suite = load_suite(name)
+        results: list[Result | JobResult] = []
         with console.status(suite.TITLE) as status:
             for case in suite.cases(settings):
                 status.update(f"{suite.TITLE}: {case.name}")
-                results.append(run_case(case, settings, limits))
+                results.append(
+                    run_job(case, settings) if isinstance(case, Job) else run_case(case, settings, limits)
+                )
                 recorded.append({"suite": name, **asdict(results[-1])})
                 save()
-        console.print("", report.table(suite.TITLE, results), *report.notes(results), sep="\n")
+        if cases := [result for result in results if isinstance(result, Result)]:
+            console.print("", report.table(suite.TITLE, cases), *report.notes(cases), sep="\n")
+        if jobs := [result for result in results if isinstance(result, JobResult)]:
+            console.print("", report.job_table(suite.TITLE, jobs), *report.notes(jobs), sep="\n")
         failed |= any(result.ours is None for result in results)
     console.print("", *report.legend(device), sep="\n")
     return int(failed)

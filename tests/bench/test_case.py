@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastcrop.bench import SUITES, report, vmamba_peer
+from fastcrop.bench import load_suite, report, vmamba_peer
 from fastcrop.bench.case import Case, Contender, Measurement, Settings, differentiated, run_case
 from fastcrop.bench.machine import Limits
 from fastcrop.bench.numerics import relative_error
@@ -66,5 +66,5 @@ def test_backward_work_takes_the_gradients():
 )
 @pytest.mark.parametrize("suite", ["ss2d", "backbone"])
 def test_vmamba_does_the_same_work(suite):
-    case = next(SUITES[suite].cases(SETTINGS))
+    case = next(load_suite(suite).cases(SETTINGS))
     assert relative_error(case.peers["VMamba PyTorch"].work(), case.ours.work()) < 1e-4

@@ -5,10 +5,11 @@ from fastcrop.cli import main
 
 def test_quick_prints_a_table_and_writes_the_measurements(tmp_path, capsys):
     file = tmp_path / "results.json"
-    assert main(["bench", "--quick", "--device", "cpu", "--json", str(file)]) == 0
+    suites = ["ss2d", "scan", "attention", "backbone"]
+    assert main(["bench", "--quick", "--only", *suites, "--device", "cpu", "--json", str(file)]) == 0
     record, text = json.loads(file.read_text()), capsys.readouterr().out
 
-    assert {result["suite"] for result in record["results"]} == {"ss2d", "scan", "attention", "backbone"}
+    assert {result["suite"] for result in record["results"]} == set(suites)
     for result in record["results"]:
         assert result["name"] in text
         assert result["backend"] == "cpu"

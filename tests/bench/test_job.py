@@ -1,0 +1,37 @@
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from fastcrop.bench.job import Job
+from fastcrop.bench.machine import Limits
+from fastcrop.cli import main
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path, capsys):
+    def run(job):
+        suite = SimpleNamespace(TITLE="Jobs", cases=lambda settings: [job])
+        monkeypatch.setattr("fastcrop.cli.bench.load_suite", lambda name: suite)
+        monkeypatch.setattr("fastcrop.bench.machine.measure_limits", lambda *_: Limits(1, 1))
+        status = main(["bench", "--quick", "--only", "scan", "--json", str(tmp_path / "out.json")])
+        (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+        return status, result, capsys.readouterr().out
+
+    return run
+
+
+def test_a_job_is_printed_and_recorded_beside_the_peers_that_run(bench):
+    ours = mock.Mock()
+    status, result, text = bench(Job("folder", 8, "photos", ours, {"plain": list, "broken": lambda: 1 / 0}))
+    assert (status, ours.call_count) == (0, 2)
+    assert (result["name"], result["count"], list(result["peers"])) == ("folder", 8, ["plain"])
+    assert text.count("photos/s") == 2
+    assert "folder: broken did not run: ZeroDivisionError" in text
+
+
+def test_our_own_failure_fails_the_command(bench):
+    status, result, text = bench(Job("folder", 8, "photos", lambda: 1 / 0, {"plain": list}))
+    assert (status, result["ours"], result["peers"]) == (1, None, {})
+    assert "fastcrop failed" in text
