@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastcrop.training.sampnet import cadb
-from fastcrop.training.sampnet.loss import attribute_loss, earth_movers_distance, score_losses
+from fastcrop.training.sampnet.loss import earth_movers_distance, score_losses
 from fastcrop.training.sampnet.metrics import constant_metrics, score_metrics
 from fastcrop.training.sampnet.network import Assessment
 from tests.training.sampnet_samples import make_cadb
@@ -59,8 +59,8 @@ def test_files_saved_on_windows_read_the_same(root, encoding):
     [
         ("split.json", "lists the images"),
         ("composition_scores.json", "ratings"),
-        ("composition_attributes.json", "--without attributes"),
-        ("emdloss_weight.json", "beta = 1.*--without weighted-emd"),
+        ("composition_attributes.json", "--no-attributes"),
+        ("emdloss_weight.json", "beta = 1.*--no-weighted-emd"),
         ("images/3.jpg", "1 of"),
     ],
 )
@@ -130,9 +130,9 @@ def test_metrics_of_a_worked_example():
 
 def test_losses_of_a_worked_example():
     true = torch.tensor([[0.5, 0, 0, 0, 0, 1], [1, 0, 0, 0, 0, 0]])
-    assert attribute_loss(torch.full((2, 6), 2.0), true) == (1.5**2 + 1) / 2 + 1
     labels = cadb.Labels(torch.eye(5)[[0, 0]], torch.ones(2), true, torch.tensor([3, 7]))
     losses = score_losses(Assessment(None, torch.full((2, 6), 2.0), torch.eye(5)[[4, 0]]), labels)
+    assert losses["attributes"] == (1.5**2 + 1) / 2 + 1
     assert losses["loss"].item() == pytest.approx(3 * math.sqrt(4 / 5) / 2 + 0.1 * 2.625)
 
 

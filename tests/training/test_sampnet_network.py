@@ -108,7 +108,7 @@ def test_every_preset_trains_all_of_its_weights_and_is_saved_whole(name, tmp_pat
 
 def test_table_rows_are_all_different():
     rows = [PRESETS[f"row{number}"] for number in range(1, 10)] + [PRESETS["paper"]]
-    assert len({(row.config, row.weighted_emd) for row in rows}) == 10
+    assert len({(row.config, row.settings.get("weighted_emd", True)) for row in rows}) == 10
 
 
 def test_pooled_saliency_gives_the_same_result():

@@ -25,16 +25,21 @@ _ROUNDING = 0.03  # of five shares written with two decimals
 _IF_MISSING = {
     SPLIT_FILE: 'it lists the images, as {"train": [names], "test": [names]}',
     SCORES_FILE: "it holds each image's ratings",
-    ATTRIBUTES_FILE: "to train without attributes, give --without attributes",
-    WEIGHTS_FILE: "to weigh every image alike (beta = 1), give --without weighted-emd",
+    ATTRIBUTES_FILE: "to train without attributes, give --no-attributes",
+    WEIGHTS_FILE: "to weigh every image alike (beta = 1), give --no-weighted-emd",
 }
 
 
 class Labels(NamedTuple):
     distributions: Tensor  # (images, 5)
     means: Tensor  # (images,)
-    attributes: Tensor  # (images, 6); 0 is unrated
+    attributes: Tensor  # (images, 6)
     weights: Tensor  # (images,): each image's beta
+
+    @property
+    def rated(self) -> Tensor:
+        """The authors' loss takes an attribute of 0 to be unrated."""
+        return self.attributes != 0
 
 
 def list_split(root: Path, split: str) -> list[str]:

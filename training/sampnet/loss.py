@@ -15,16 +15,17 @@ def earth_movers_distance(predicted: Tensor, true: Tensor, exponent: int = 2) ->
     return gaps.pow(exponent).mean(-1).pow(1 / exponent)
 
 
-def attribute_loss(predicted: Tensor, true: Tensor) -> Tensor:
-    """The sum of each attribute's mean squared error, over the photographs whose label for it is not 0."""
-    rated = true != 0
-    return (((predicted - true) * rated).square().sum(0) / rated.sum(0).clamp(min=1)).sum()
+def score_losses(
+    assessment: Assessment, labels: Labels, examples: Tensor | None = None, rated: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The "loss": the mean weighted EMD, plus a share of each attribute's mean squared error where rated.
 
-
-def score_losses(assessment: Assessment, labels: Labels) -> dict[str, Tensor]:
-    """The "loss" to minimise, and its terms."""
-    emd = (labels.weights * earth_movers_distance(assessment.distribution, labels.distributions)).mean()
+    For a part of a step, give the whole step's number of `examples`, and of those `rated` for each attribute.
+    """
+    distances = labels.weights * earth_movers_distance(assessment.distribution, labels.distributions)
+    emd = distances.mean() if examples is None else distances.sum() / examples
     if assessment.attributes is None:
         return {"loss": emd}
-    attributes = attribute_loss(assessment.attributes, labels.attributes)
+    errors = ((assessment.attributes - labels.attributes) * labels.rated).square().sum(0)
+    attributes = (errors / (labels.rated.sum(0) if rated is None else rated).clamp(min=1)).sum()
     return {"loss": emd + ATTRIBUTE_WEIGHT * attributes, "emd": emd, "attributes": attributes}

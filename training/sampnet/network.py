@@ -22,10 +22,10 @@ _FULL_SALIENCY = (4 * SALIENCY_SIDE,) * 2
 
 @dataclass(frozen=True)
 class SAMPNetConfig:
-    """The defaults are the paper's. `backbone` also takes a VMamba variant's name or a dict."""
+    """The defaults are the paper's. `backbone` also takes a name, or a dict of VMamba's options."""
 
     image_size: int = 224  # what photographs are resized to; the network itself takes any size
-    backbone: VMambaConfig | str = RESNET
+    backbone: VMambaConfig | None = None  # None is ResNet-18
     width: int = 512  # of the pooled vector; saliency doubles it
     patterns: tuple[str, ...] = PAPER_PATTERNS  # none averages the whole map
     pattern_weights: bool = True
@@ -38,7 +38,9 @@ class SAMPNetConfig:
     def __post_init__(self) -> None:
         if isinstance(self.backbone, str) and self.backbone not in (names := (RESNET, *VARIANTS)):
             raise ValueError(f"backbone must be one of {', '.join(names)}, got {self.backbone!r}")
-        if self.backbone != RESNET:
+        if self.backbone is None or self.backbone == RESNET:
+            object.__setattr__(self, "backbone", None)
+        else:
             object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
         object.__setattr__(self, "patterns", tuple(self.patterns))  # JSON gives lists
         object.__setattr__(self, "scales", tuple(self.scales))
@@ -77,7 +79,7 @@ class SAMPNet(nn.Module):
         super().__init__()
         self.config = config
         self.backbone: nn.Module
-        if isinstance(config.backbone, VMambaConfig):
+        if config.backbone is not None:
             self.backbone, channels = VMamba(config.backbone, backend=backend), config.backbone.widths[-1]
         else:  # the authors number its layers
             self.backbone, channels = nn.Sequential(*ResNet18()), ResNet18.channels

@@ -9,5 +9,6 @@ from importlib import import_module
 
 _NAMES = [
     "aescrop",
+    "sampnet",
 ]
 RECIPES = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
