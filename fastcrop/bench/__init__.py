@@ -12,6 +12,7 @@ SUITES = {
     "scan": "selective_scan",
     "attention": "attention",
     "backbone": "backbone",
+    "crop": "crop",
 }
 
 

@@ -5,10 +5,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import fastcrop
-from fastcrop.cli import bench, doctor, run, train
+from fastcrop.cli import bench, crop, doctor, run, train
 from fastcrop.ops.backends import BackendError, requested_backend
 
-_COMMANDS = {"doctor": doctor, "bench": bench, "run": run, "train": train}
+_COMMANDS = {"crop": crop, "doctor": doctor, "bench": bench, "run": run, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,115 @@
+"""`fastcrop crop` as a whole: one photograph from a cold start, and a folder of 12-megapixel JPEGs."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from fastcrop.bench.case import Settings
+from fastcrop.bench.job import Job
+from fastcrop.cli import main
+from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose
+from fastcrop.training.photos import square_pixels
+from fastcrop.training.saliency import spectral_saliency
+
+TITLE = "fastcrop crop"
+_SIZE = (4032, 3024)  # a phone's
+
+Box = tuple[int, int, int, int]
+Finder = Callable[[Image.Image], Box]
+
+
+def cases(settings: Settings) -> Iterator[Job]:
+    count = 4 if settings.quick else 48
+    finders: dict[str, Callable[[], Finder]] = {"plain loop": partial(_same_model, settings.device)}
+    if find_spec("smartcrop"):
+        finders["smartcrop"] = _smartcrop
+    with TemporaryDirectory() as scratch:
+        folder, out = Path(scratch, "photos"), Path(scratch, "crops")
+        paths = _write_photos(folder, count)
+        megabytes = sum(path.stat().st_size for path in paths) / count / 1e6
+        crop = ["crop", "--device", settings.device.type]
+
+        cold = [sys.executable, "-m", "fastcrop", *crop, str(paths[0]), "--out", str(out), "--overwrite"]
+        floor = {"import torch alone": partial(_launch, [sys.executable, "-c", "import torch"])}
+        yield Job("Cold start", 1, "photos", partial(_launch, cold), floor, warm_up=not settings.quick)
+        for name, options, target in [
+            ("Folder, --json", ["--json"], None),
+            ("Folder, saved", ["--out", str(out), "--overwrite"], out),
+        ]:
+            ours = partial(_command, [*crop, str(folder), *options])
+            peers = {peer: partial(_one_at_a_time, make, paths, target) for peer, make in finders.items()}
+            remark = partial("{} JPEGs of {}x{}, {:.1f} MB each".format, count, *_SIZE, megabytes)
+            yield Job(name, count, "photos", ours, peers, warm_up=not settings.quick, remark=remark)
+
+
+def _write_photos(folder: Path, count: int) -> list[Path]:
+    """Noise with a photograph's detail at every scale, so that it costs as much to decode."""
+    random, photo = np.random.default_rng(0), Image.new("RGB", (1, 1), "grey")
+    for shrink, contrast, colours in (252, 70, 3), (42, 30, 3), (7, 16, 1), (2, 9, 1), (1, 4, 1):
+        width, height = (side // shrink for side in _SIZE)
+        detail = random.integers(-contrast, contrast + 1, (height, width, colours), dtype=np.int16)
+        enlarged = np.asarray(photo.resize((width, height), Image.Resampling.BICUBIC))
+        photo = Image.fromarray((enlarged + detail).clip(0, 255).astype(np.uint8))
+    folder.mkdir()
+    paths = [folder / f"{index:02}.jpg" for index in range(count)]
+    photo.save(paths[0], quality=93)
+    for path in paths[1:]:
+        path.write_bytes(paths[0].read_bytes())
+    return paths
+
+
+def _launch(command: list[str]) -> None:
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise RuntimeError(done.stderr)
+
+
+def _command(arguments: list[str]) -> None:
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
+        if main(arguments):
+            raise RuntimeError(errors.getvalue())
+
+
+def _one_at_a_time(make_finder: Callable[[], Finder], paths: list[Path], out: Path | None) -> None:
+    find = make_finder()
+    for path in paths:
+        with Image.open(path) as photo:
+            ImageOps.exif_transpose(photo, in_place=True)
+            box = find(photo)
+            if out is not None:
+                photo.crop(box).save(out / path.name, quality=95)
+
+
+def _same_model(device: torch.device) -> Finder:
+    model = load_cropping_model(None).to(device)
+
+    def find(photo: Image.Image) -> Box:
+        saliency = spectral_saliency(photo) if model.config.prior == "saliency" else None
+        inputs = Inputs(photo.size, square_pixels(photo, model.config.image_size), saliency)
+        (proposals,) = propose(model, [inputs], with_prior=False)
+        left, top, right, bottom = (proposals.corners[0] * torch.tensor(photo.size * 2)).long().tolist()
+        return left, top, right, bottom
+
+    return find
+
+
+def _smartcrop() -> Finder:
+    """It needs a target size, and shrinks the photograph to that before it looks: this is a small one."""
+    smartcrop: Any = import_module("smartcrop")
+
+    def find(photo: Image.Image) -> Box:
+        best = smartcrop.SmartCrop().crop(photo, 100, 100)["top_crop"]
+        return best["x"], best["y"], best["x"] + best["width"], best["y"] + best["height"]
+
+    return find

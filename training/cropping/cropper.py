@@ -1,0 +1,108 @@
+"""The cropper, and its answer for one photograph."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from fastcrop.training.cropping.choosing import Crop, choose_crops
+from fastcrop.training.cropping.original import Original
+from fastcrop.training.cropping.preview import Heat, draw_preview, heat_of
+from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose, read_inputs
+from fastcrop.training.cropping.request import Aspect, Request, Size
+from fastcrop.training.devices import choose_device
+from fastcrop.training.photos import Source
+from fastcrop.training.photos.finding import find_photos
+from fastcrop.training.photos.pipeline import Failure, predict_photos
+
+
+@dataclass(frozen=True)
+class CropResult:
+    """Holds no pixels: its methods read `source` again."""
+
+    source: Source
+    width: int
+    height: int
+    crops: list[Crop]  # best first
+    size: tuple[int, int] | None = None  # what the crops are resized to
+    heat: Heat | None = field(default=None, repr=False, compare=False)
+
+    def images(self) -> list[Image.Image]:
+        """The crops, upright and in the photograph's own colours, with any profile in `info`."""
+        original = Original(self.source)
+        return [original.cut(crop.box, self.size) for crop in self.crops]
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        """The suffix and contents of each crop's file."""
+        original = Original(self.source)
+        return ((original.suffix, original.encode(crop.box, self.size)) for crop in self.crops)
+
+    def preview(self) -> Image.Image:
+        """The ranked boxes beside the heat map."""
+        if self.heat is None:
+            raise ValueError("a preview needs the heat map: crop with heat=True")
+        return draw_preview(self.source, self.crops, self.heat)
+
+
+class Cropper:
+    """Finds the best crops of photographs, with the packaged starter model or an AesCrop `weights` file.
+
+    >>> Cropper()("photo.jpg", aspect="16:9").crops[0].box
+    """
+
+    def __init__(
+        self, weights: str | Path | None = None, *, device: str | None = None, batch_size: int = 8
+    ) -> None:
+        self.model = load_cropping_model(weights).to(choose_device(device))
+        self.batch_size = batch_size
+
+    def __call__(
+        self,
+        photo: Source,
+        *,
+        top: int = 1,
+        aspect: Aspect | None = None,
+        size: Size | None = None,
+        heat: bool = False,
+    ) -> CropResult:
+        """The best `top` crops of one file or PIL image. `heat` also keeps the map that a preview shows."""
+        if not isinstance(photo, Image.Image) and (isinstance(photo, list | tuple) or Path(photo).is_dir()):
+            raise ValueError("photo must be one file or image; Cropper.map takes lists and folders")
+        ((_, result),) = self.map(photo, top=top, aspect=aspect, size=size, heat=heat)
+        if isinstance(result, Failure):
+            raise result
+        return result
+
+    def map(
+        self,
+        photos: Source | Iterable[Source],
+        *,
+        top: int = 1,
+        aspect: Aspect | None = None,
+        size: Size | None = None,
+        heat: bool = False,
+    ) -> Iterator[tuple[Source, CropResult | Failure]]:
+        """Each photograph of these files, folders and images, in order, with its result or its error."""
+        request = Request.parse(top, aspect, size)
+        slides = request.aspect is not None or top > 1
+
+        def prepare(source: Source) -> tuple[Source, Inputs]:
+            return source, read_inputs(self.model, source, with_saliency=slides)
+
+        predict = partial(self._predict, request=request, slides=slides, heat=heat)
+        return predict_photos(find_photos(photos), prepare, predict, self.batch_size)
+
+    def _predict(
+        self, batch: list[tuple[Source, Inputs]], request: Request, slides: bool, heat: bool
+    ) -> Iterator[CropResult]:
+        answers = propose(self.model, [inputs for _, inputs in batch], with_prior=slides or heat)
+        for (source, inputs), proposals in zip(batch, answers, strict=True):
+            weights = proposals.prior if inputs.saliency is None else inputs.saliency[0]
+            corners, scores = proposals.corners, proposals.scores
+            crops = choose_crops(
+                corners, scores, inputs.size, top=request.top, aspect=request.aspect, weights=weights
+            )
+            shown = heat_of(proposals, self.model.config.prior) if heat else None
+            yield CropResult(source, *inputs.size, crops, request.size, shown)

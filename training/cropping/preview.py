@@ -1,0 +1,62 @@
+"""A picture of the ranked boxes, beside a map of where the model looks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from fastcrop.training.cropping.choosing import Crop
+from fastcrop.training.cropping.proposals import Proposals
+from fastcrop.training.photos import Source, read_reduced
+from fastcrop.training.photos.heat import heat_overlay
+
+_PANEL, _NARROWEST, _CAPTION, _GAP = 640, 320, 28, 8
+_COLOURS = ("#ffe119", "#42d4f4", "#f032e6", "#3cb44b", "#f58231", "#ffffff")
+_COVERAGE_CELLS = 64
+
+
+class Heat(NamedTuple):
+    label: str
+    weights: Tensor  # (rows, columns)
+
+
+def heat_of(proposals: Proposals, prior_name: str) -> Heat:
+    if proposals.prior is not None:
+        return Heat(f"Attention prior: {prior_name}", proposals.prior)
+    centres = (torch.arange(_COVERAGE_CELLS) + 0.5) / _COVERAGE_CELLS
+    low, high = proposals.corners[..., None].chunk(2, dim=1)
+    columns, rows = ((low <= centres) & (centres < high)).float().unbind(1)
+    return Heat("No prior: boxes' coverage, by score", (rows.T * proposals.scores) @ columns)
+
+
+def draw_preview(source: Source, crops: Sequence[Crop], heat: Heat) -> Image.Image:
+    photo, (width, height) = read_reduced(source, _PANEL // 4)
+    scale = _PANEL / max(width, height)
+    photo = photo.resize((max(round(width * scale), 1), max(round(height * scale), 1)))
+    panels = {"Crops: rank and score": _with_boxes(photo, crops, scale)}
+    panels[heat.label] = heat_overlay(photo, heat.weights)
+    step = max(photo.width, _NARROWEST) + _GAP
+    sheet = Image.new("RGB", (2 * step - _GAP, photo.height + _CAPTION), "#202020")
+    for index, (caption, panel) in enumerate(panels.items()):
+        sheet.paste(panel, (index * step, _CAPTION))
+        ImageDraw.Draw(sheet).text((index * step + 4, 4), caption, "white", ImageFont.load_default(16))
+    return sheet
+
+
+def _with_boxes(photo: Image.Image, crops: Sequence[Crop], scale: float) -> Image.Image:
+    """The photograph dimmed outside the best crop."""
+    boxes = [[round(edge * scale) for edge in crop.box] for crop in crops]
+    picture = photo.point(lambda level: level * 3 // 5)
+    left, top, right, bottom = boxes[0]
+    picture.paste(photo.crop((left, top, right, bottom)), (left, top))
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(14)
+    ranks = [(rank, _COLOURS[rank % len(_COLOURS)]) for rank in reversed(range(len(crops)))]
+    for rank, colour in ranks:
+        draw.rectangle(boxes[rank], outline=colour, width=2 if rank else 4)
+    for rank, colour in ranks:  # each a line lower, so that boxes with one corner can be told apart
+        corner = boxes[rank][0] + 6, boxes[rank][1] + 4 + 18 * (rank % len(_COLOURS))
+        text = f"{rank + 1}: {crops[rank].score:.2f}"
+        draw.text(corner, text, colour, font, stroke_width=2, stroke_fill="black")
+    return picture
