@@ -1,10 +1,11 @@
 """Train the SAMP-Net composition scorer on CADB."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 DATA = "CADB_Dataset, as downloaded"
+EVALUATION = "SAMP-Net's MSE, EMD, SRCC and LCC on CADB, beside a constant prediction."
 PRESETS = {
     "paper": "the paper's model and schedule",
     "row1": "Table 1's ResNet-18 alone",
@@ -42,3 +43,25 @@ def load() -> tuple[Any, Any]:
     from fastcrop.training.sampnet import presets, recipe
 
     return recipe.ScoreRecipe, presets.PRESETS
+
+
+def add_eval_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--weights", type=Path, metavar="FILE", help="the authors' samp_net.pth, or a training run's weights")
+    add("--split", choices=["train", "val", "test"], default="test", help="default: test")
+
+
+def evaluate(args: Namespace, device: Any) -> Any:
+    from fastcrop.training.report import Report
+    from fastcrop.training.sampnet.checkpoint import load_sampnet
+    from fastcrop.training.sampnet.recipe import ScoreRecipe
+
+    model = load_sampnet(args.weights).to(device)
+    report = Report.of(
+        ScoreRecipe(args.data, model.config), model, args.data.resolve().name, args.split, args.batch_size
+    )
+    report.notes = [
+        "emd has exponent 2. accuracy is in percent: agreement on a score above 2.6.",
+        "The constant is the training images' average distribution; its correlations are shown as 0.",
+    ]
+    return report

@@ -1,0 +1,86 @@
+"""Score the composition of photographs from 1 to 5, with SAMP-Net."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastcrop.training.photos import Source
+    from fastcrop.training.photos.outputs import OutputFolder
+    from fastcrop.training.sampnet.scorer import Score
+
+_DEFAULT_FOLDER = Path("scores")
+_PATTERNS_SHOWN = 3
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("photos", nargs="+", metavar="PHOTO", help="files, or folders of them")
+    add("--weights", type=Path, metavar="FILE", help="the authors' samp_net.pth, or a training run's weights")
+    add("--json", action="store_true", help="print JSON Lines")
+    add("--sort", action="store_true", help="best first, in one line each unless --json is given")
+    add("--preview", action="store_true", help="save a picture of the dominant pattern and the saliency")
+    add("--out", type=Path, metavar="DIR", help=f"save those pictures here (default: ./{_DEFAULT_FOLDER})")
+    add("--overwrite", action="store_true", help="replace existing pictures, though never an input")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def run(args: Namespace) -> int:
+    from fastcrop.cli.photo_report import PhotoReport
+    from fastcrop.training.display import counting
+    from fastcrop.training.photos.finding import find_photos
+    from fastcrop.training.photos.outputs import OutputFolder
+    from fastcrop.training.photos.pipeline import Failure, map_photos
+    from fastcrop.training.sampnet.scorer import Scorer
+
+    paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
+    folder = None
+    if args.preview or args.out is not None:
+        folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
+    scores = Scorer(args.weights, device=args.device).map(paths)
+    outcomes = (outcome for _, outcome in map_photos(lambda *scored: _record(*scored, folder), scores))
+    if args.sort:
+        finished = []
+        with counting("score", len(paths)) as advance:
+            for outcome in outcomes:
+                finished.append(outcome)
+                advance(1)
+        finished.sort(key=lambda outcome: 0 if isinstance(outcome, Failure) else -outcome["score"])
+    with PhotoReport("score", len(paths), as_json=args.json) as report:
+        for outcome in finished if args.sort else outcomes:
+            if isinstance(outcome, Failure):
+                report.failed(outcome)
+            else:
+                report.done(outcome, *_lines(outcome, brief=args.sort))
+    return report.status
+
+
+def _record(path: "Source", result: "Score", folder: "OutputFolder | None") -> dict[str, Any]:
+    """One photograph's JSON record. With a folder, its picture is written too."""
+    record = {
+        "path": path,
+        "score": round(result.score, 4),
+        "distribution": [round(share, 4) for share in result.distribution],
+        "attributes": {name: round(value, 4) for name, value in result.attributes.items()},
+        "patterns": {name: round(weight, 4) for name, weight in result.patterns.items()},
+    }
+    if folder is not None:
+        result.preview(path).save(preview := BytesIO(), "JPEG", quality=90, subsampling="4:4:4")
+        record["preview"] = str(folder.write(str(path), "_score.jpg", preview.getvalue()))
+    return record
+
+
+def _lines(record: dict[str, Any], *, brief: bool) -> Iterator[str]:
+    yield f"{record['score']:.2f} of 5  {record['path']}"
+    if brief:
+        return
+    strongest = sorted(record["patterns"].items(), key=lambda item: -item[1])[:_PATTERNS_SHOWN]
+    details = {
+        "ratings": [f"{level}: {share:.0%}" for level, share in enumerate(record["distribution"], start=1)],
+        "patterns": [f"{name} {weight:.0%}" for name, weight in strongest],
+        "attributes": [f"{name} {value:+z.2f}" for name, value in record["attributes"].items()],
+        "picture": [record["preview"]] if "preview" in record else [],
+    }
+    yield from (f"  {title:<11}{', '.join(items)}" for title, items in details.items() if items)
