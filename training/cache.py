@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 import fastcrop
+from fastcrop.training import processes
 from fastcrop.training.display import counting
 from fastcrop.training.storage import write_atomically
 
@@ -121,15 +122,19 @@ def _check_each(read: Callable[[int], T], count: int) -> list[T]:
         except (ValueError, OSError) as error:
             faults[index] = str(error)
 
-    results: list[T] = []
+    # Under torchrun each process starts at its own share, and finds the others' done.
+    first = count * processes.rank() // processes.count()
+    order = [*range(first, count), *range(first)]
+    results: dict[int, T] = {}
     with ThreadPoolExecutor(_THREADS) as pool, counting("Reading files", count) as advance:
         for start in range(0, count, _QUEUED):  # so that waiting jobs take little memory
-            results += pool.map(attempt, range(start, min(start + _QUEUED, count)))
-            advance(_QUEUED)
+            indices = order[start : start + _QUEUED]
+            results.update(zip(indices, pool.map(attempt, indices), strict=True))
+            advance(len(indices))
     if faults:
         heading = [f"{len(faults)} of {count} photographs cannot be used:"] if len(faults) > 1 else []
         raise ValueError("\n".join(heading + [faults[index] for index in sorted(faults)[:_FAULTS_SHOWN]]))
-    return results
+    return [results[index] for index in range(count)]
 
 
 class _CacheError(OSError):

@@ -1,8 +1,9 @@
 """What a person sees of a run."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from statistics import fmean
+from dataclasses import dataclass
 
 import torch
 from rich import box
@@ -11,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Column, Table
 
 from fastcrop.ops.ss2d import backends
-from fastcrop.training.devices import compute_dtype
+from fastcrop.training import processes
 
 
 def show(figure: float) -> str:
@@ -31,19 +32,36 @@ def figure_table(title: str, columns: Mapping[str, Mapping[str, float]]) -> Tabl
 def counting(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal; yields the function that advances it."""
     console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
+    hidden = not console.is_terminal or processes.rank() > 0
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of some steps, without validation, saving or compiling."""
+
+    images: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # the seconds of those in which the device had no data
+
+    def __add__(self, other: "Pace") -> "Pace":
+        return Pace(self.images + other.images, self.seconds + other.seconds, self.waited + other.waited)
+
+    def figures(self) -> dict[str, float]:
+        return {"images_a_second": self.images / self.seconds, "waiting_share": self.waited / self.seconds}
+
+    def __str__(self) -> str:
+        return "{images_a_second:.1f} img/s  {waiting_share:.0%} waiting for data".format(**self.figures())
 
 
 class Display:
     """A progress bar, and a line for each epoch, which is what a log file keeps."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._console = Console(markup=False, highlight=False)
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, quiet: bool) -> None:
+        self.device, self.dtype = device, dtype
+        self._console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
         self._bar = Progress(
             "{task.description}",
             BarColumn(bar_width=None),
@@ -54,11 +72,14 @@ class Display:
             transient=True,
             disable=not self._console.is_terminal,
         )
-        self._steps: list[tuple[float, int, float]] = []  # this epoch's: loss, images, seconds
+        self._start_epoch()
+
+    def _start_epoch(self) -> None:
+        self._pace, self._loss_sum, self._loss_count = Pace(), 0.0, 0
 
     def kernels(self) -> str:
         """Asked afresh each time, because a backend that fails is replaced."""
-        return f"{backends.in_use(self.device, compute_dtype(self.device))} kernels"
+        return f"{backends.in_use(self.device, self.dtype)} kernels"
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
@@ -68,18 +89,20 @@ class Display:
         self._task = self._bar.add_task(self.kernels(), completed=done, total=total, figures="")
         with self._bar:
             yield
+        self._bar.remove_task(self._task)
 
-    def step(self, loss: float, images: int, seconds: float) -> None:
-        self._steps.append((loss, images, seconds))
-        self._bar.update(self._task, advance=1, description=self.kernels(), figures=self._figures())
+    def advance(self, steps: int, losses: Sequence[float], pace: Pace) -> None:
+        self._pace += pace
+        self._loss_sum += sum(losses)
+        self._loss_count += len(losses)
+        self._bar.update(self._task, advance=steps, description=self.kernels(), figures=self._figures())
 
-    def epoch(self, epoch: int, epochs: int, validation: str) -> None:
-        self.say(f"epoch {epoch}/{epochs}  {self._figures()}  {self.kernels()}  validation {validation}")
-        self._steps.clear()
+    def epoch(self, epoch: int, epochs: int, validation: str = "") -> None:
+        self.say(f"epoch {epoch}/{epochs}  {self._figures()}  {self.kernels()}{validation}")
+        self._start_epoch()
 
     def _figures(self) -> str:
-        losses, images, seconds = zip(*self._steps, strict=True)
-        return f"loss {fmean(losses):.3f}  {sum(images) / sum(seconds):.1f} img/s"
+        return f"loss {self._loss_sum / self._loss_count if self._loss_count else math.nan:.3f}  {self._pace}"
 
     def compare(self, columns: Mapping[str, Mapping[str, float]]) -> None:
         self._console.print(figure_table("validation", columns))

@@ -8,8 +8,10 @@ from typing import Any
 
 
 @contextmanager
-def deferred_interrupts() -> Iterator[list[int]]:
-    """Yields a list that receives the first SIGINT or SIGTERM. A second one acts as it usually would."""
+def deferred_interrupts(*, every_one: bool = False) -> Iterator[list[int]]:
+    """Yields a list that receives the first SIGINT or SIGTERM. A second one acts as it usually would,
+    unless `every_one` is held back.
+    """
     received: list[int] = []
     previous: dict[int, Any] = {}
 
@@ -19,7 +21,8 @@ def deferred_interrupts() -> Iterator[list[int]]:
 
     def note(number: int, _: object) -> None:
         received.append(number)
-        restore()
+        if not every_one:
+            restore()
 
     if threading.current_thread() is threading.main_thread():  # no other may set handlers
         previous.update({number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)})

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,27 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 # Every earlier version of a format stays readable; tests/training/formats keeps a file of each.
-VERSIONS = {"weights": 1, "checkpoint": 1, "options": 1}
+VERSIONS = {"weights": 1, "checkpoint": 2, "options": 2}
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        with naming(path):
+            with partial.open("wb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

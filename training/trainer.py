@@ -2,43 +2,86 @@
 
 import math
 import time
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastcrop.training.devices import choose_device, compute_dtype, mixed_precision
-from fastcrop.training.display import Display, show
-from fastcrop.training.evaluation import evaluate
+from fastcrop.training import processes
+from fastcrop.training.batches import Batches
+from fastcrop.training.devices import choose_device, compute_dtype
+from fastcrop.training.display import Display, Pace, show
+from fastcrop.training.evaluation import predict
+from fastcrop.training.extras import import_extra
 from fastcrop.training.interrupts import deferred_interrupts
+from fastcrop.training.journal import Journal
+from fastcrop.training.learner import Learner, saved_buffers
 from fastcrop.training.options import RunOptions
-from fastcrop.training.recipe import Recipe
+from fastcrop.training.recipe import Batch, Figures, Recipe
 from fastcrop.training.run_folder import RunFolder
 from fastcrop.training.schedule import Schedule
+from fastcrop.training.speedups import Speedups
+from fastcrop.training.step import Step
 from fastcrop.training.weights import save_model
 
 SAVE_EVERY_SECONDS = 60.0
 MAX_SKIPS_IN_A_ROW = 20
+READ_EVERY_STEPS = {"cpu": 1, "cuda": 16}  # reading figures back makes a GPU wait
+PICTURES = 8
+
+
+class Outcome(NamedTuple):
+    """A step that has been queued on the device, and may not have run yet."""
+
+    step: int
+    indices: Tensor
+    figures: Batch
+    learning_rate: float
+    waited: float  # seconds without data
+    compiling: float  # seconds
 
 
 class Trainer:
     """Starts the run in `out`, or takes it up where its checkpoint left off."""
 
     def __init__(
-        self, recipe: Recipe, schedule: Schedule, out: str | Path, device: str | None = None
+        self,
+        recipe: Recipe,
+        schedule: Schedule,
+        out: str | Path,
+        device: str | None = None,
+        speedups: Speedups = Speedups(),  # noqa: B008
     ) -> None:
-        self.recipe, self.schedule, self.device = recipe, schedule, choose_device(device)
-        self.display = Display(self.device)
+        import_extra("tensorboard")  # now, not after reading the whole dataset
+        self.recipe, self.schedule, self.speedups = recipe, schedule, speedups
+        self.device = choose_device(device)
+        processes.join(self.device)
+        self._writes = processes.rank() == 0
+        dtype = compute_dtype(self.device) if speedups.bf16 else torch.float32
+        self.display = Display(self.device, dtype, quiet=not self._writes)
+
         torch.manual_seed(schedule.seed)
         self.model = recipe.build_model().to(self.device).train()
-        self.folder = RunFolder(Path(out), RunOptions(recipe, self.model, schedule, 1))
-        self.optimizer = _optimizer(self.model, schedule)
-        self.position = self.folder.resume(self.model, self.optimizer)
+        self.learner = Learner(self.model, schedule, fused=speedups.fused_optimizer)
+        options = RunOptions(recipe, self.model, schedule, processes.count())
+        for record in processes.gather(options.record):
+            if changes := options.differences(record):
+                raise ValueError(f"the processes were given different runs ({changes[0]})")
+        self.folder = RunFolder(Path(out), options)
+        self.position, state = processes.from_first(self.folder.read)
+        if state:
+            self.learner.restore(state, self.folder.checkpoint)
+        self.step = Step(recipe, self.learner, speedups, self.display.say)
+
         self.display.say("Reading the data.")
         self.data, self.validation = recipe.load("train"), recipe.load("val")
-        self.examples = len(self.data)
-        self.epoch_steps = schedule.steps_per_epoch(self.examples)
+        if not len(self.data) or not len(self.validation):
+            raise ValueError(f"{recipe.root} needs examples both to train on and to validate on")
+        self.baselines = recipe.baselines(self.validation)
+        self.epoch_steps = schedule.steps_per_epoch(len(self.data), processes.count())
         self.total_steps = schedule.epochs * self.epoch_steps
         self._skips_in_a_row = 0
 
@@ -50,123 +93,149 @@ class Trainer:
         if max_steps is not None and max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, got {max_steps}")
         position, end = self.position, min(self.total_steps, max_steps or self.total_steps)
-        self._introduce()
-        with deferred_interrupts() as signals:
+        with ExitStack() as stack:
+            processes.from_first(lambda: stack.enter_context(self.folder.locked()))
+            self._journal = stack.enter_context(closing(Journal(self.folder, position.step + 1)))
+            self._introduce()
+            # torchrun passes on a signal that its processes may have had already.
+            signals = stack.enter_context(deferred_interrupts(every_one=processes.count() > 1))
             with self.display.progress(position.step, end):
-                saved_at = time.monotonic()
-                while position.step < end and not signals:
-                    self._step()
-                    improved = position.step % self.epoch_steps == 0 and self._finish_epoch()
-                    # A new best is saved with its checkpoint, so that the two always agree.
-                    if improved or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
-                        self._save()
-                        saved_at = time.monotonic()
+                self._train(end, signals)
             if position.step:
                 self._save()
-        if not signals:
+        (signal,) = processes.largest(max(signals, default=0))
+        if not signal:
             self._report()
         if position.step < self.total_steps:
             self.display.say(f"Saved at step {position.step} of {self.total_steps}; run again to carry on.")
-        return signals[0] if signals else None
+        return signal or None
 
-    def _step(self) -> None:
-        started, step = time.perf_counter(), self.position.step
-        indices = self.schedule.batch(step, self.examples)
-        torch.manual_seed(self.schedule.step_seed(step))  # so a checkpoint needs no generator's state
-        factor = self.schedule.rate_factor(step, self.total_steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = factor * group["initial_lr"]
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+    def steps(self, end: int) -> Generator[Outcome]:
+        """The bare steps up to `end`, from files to optimiser: nothing is read back, validated or saved."""
+        position, schedule = self.position, self.schedule
+        batches = Batches(self.data, schedule, self.recipe.draws, self.device, self.speedups)
+        with closing(batches.of(range(position.step, end))) as works:
+            for work in works:
+                factor = schedule.rate_factor(position.step, self.total_steps, position.plateaus)
+                compiling = self.step.compile_if_worthwhile(work, end - position.step)
+                figures, rate = self.step(work, position.step, factor), factor * schedule.learning_rate
+                position.step += 1
+                yield Outcome(position.step, work.indices, figures, rate, work.waited, compiling)
 
-        self.optimizer.zero_grad()
-        batch = self.data.batch(indices)
-        batch |= {name: counts[indices].sum(0).clamp(min=1) for name, counts in self.data.counts.items()}
-        batch["examples"] = torch.tensor(len(indices))
-        batch["random"] = self.schedule.random(step, len(indices), self.recipe.draws)
-        with mixed_precision(self.device):
-            losses = self.recipe.losses(self.model, {k: v.to(self.device) for k, v in batch.items()})
-        losses["loss"].backward()
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.schedule.max_gradient_norm or math.inf)
-        scalars = {**losses, "gradient_norm": norm}
-        figures = dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
-        finite = math.isfinite(figures["loss"] + figures["gradient_norm"])
-        if finite:
-            self.optimizer.step()
-            self._skips_in_a_row = 0
-        else:
-            for buffer, before in buffers:  # running statistics have already taken the bad batch in
-                buffer.copy_(before)
-            self._skip(indices)
+    def _train(self, end: int, signals: list[int]) -> None:
+        unread: list[Outcome] = []
+        saved_at = read_at = time.perf_counter()
+        with closing(self.steps(end)) as outcomes:
+            for outcome in outcomes:
+                unread.append(outcome)
+                overdue = time.perf_counter() - saved_at >= SAVE_EVERY_SECONDS
+                stop, save = processes.largest(len(signals), int(overdue))
+                epoch_ends = outcome.step % self.epoch_steps == 0
+                enough = len(unread) == READ_EVERY_STEPS[self.device.type]
+                if not (enough or epoch_ends or save or stop or outcome.step == end):
+                    continue
+                self._read(unread, read_at)
+                # A new best is saved with its checkpoint, so that the two always agree.
+                if (epoch_ends and self._finish_epoch()) or save:
+                    self._save()
+                    saved_at = time.perf_counter()
+                if stop:
+                    break
+                unread, read_at = [], time.perf_counter()
 
-        self.position.step += 1
-        self._log(**figures, learning_rate=factor * self.schedule.learning_rate, skipped=not finite)
-        self.display.step(figures["loss"], len(indices), time.perf_counter() - started)
+    def _read(self, outcomes: list[Outcome], since: float) -> None:
+        values = torch.stack([figure for outcome in outcomes for figure in outcome.figures.values()])
+        rows = values.view(len(outcomes), -1).tolist()
+        seconds = time.perf_counter() - since - sum(o.compiling for o in outcomes)
+        pace = Pace(sum(len(o.indices) for o in outcomes), seconds, sum(o.waited for o in outcomes))
+        losses = []
+        for outcome, row in zip(outcomes, rows, strict=True):
+            figures = dict(zip(outcome.figures, row, strict=True))
+            finite = math.isfinite(figures["loss"] + figures["gradient_norm"])
+            if finite:
+                losses.append(figures["loss"])
+                self._skips_in_a_row = 0
+            else:
+                self._skip(outcome)
+            figures |= {"learning_rate": outcome.learning_rate, "skipped": not finite}
+            if self._writes:
+                epoch = math.ceil(outcome.step / self.epoch_steps)
+                self._journal.step(outcome.step, epoch, figures, pace.figures())
+        self.display.advance(len(outcomes), losses, pace)
 
-    def _skip(self, indices: Tensor) -> None:
+    def _skip(self, outcome: Outcome) -> None:
         self.position.skipped += 1
         self._skips_in_a_row += 1
-        names = ", ".join(self.data.names[index] for index in indices.tolist())
-        fault = f"the loss or gradient of step {self.position.step + 1} is not finite ({names})"
+        names = ", ".join(repr(self.data.names[index]) for index in outcome.indices.tolist())
+        fault = f"the loss or gradient of step {outcome.step} is not finite ({names})"
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise ValueError(f"stopped after {MAX_SKIPS_IN_A_ROW} bad steps in a row: {fault}")
         self.display.say(f"Skipped: {fault}.")
 
     def _finish_epoch(self) -> bool:
-        """Validate; returns whether this is the best epoch so far."""
-        position, monitor = self.position, self.recipe.monitor
-        epoch, figures = position.step // self.epoch_steps, self._validate()
-        baselines = self.recipe.baselines(self.validation)
-        self._log(validation=figures, baselines=baselines)
-        beside = "".join(f" ({name} {show(values[monitor])})" for name, values in baselines.items())
-        self.display.epoch(epoch, self.schedule.epochs, f"{monitor} {show(figures[monitor])}{beside}")
-        sign = -1 if self.recipe.lower_is_better else 1
-        if position.best is not None and not sign * figures[monitor] >= sign * position.best[monitor]:
+        """Validate, if it is due; returns whether this is the best epoch so far."""
+        position, schedule = self.position, self.schedule
+        epoch = position.step // self.epoch_steps
+        if epoch % schedule.validate_every and epoch < schedule.epochs:
+            self.display.epoch(epoch, schedule.epochs)
             return False
-        position.best_epoch, position.best = epoch, figures
-        save_model(self.model, self.folder.best)
-        return True
+        figures, predictions = self._validate()
+        monitor = self.recipe.monitor
+        beside = "".join(
+            f" ({name} {show(row[monitor])})" for name, row in self.baselines.items() if monitor in row
+        )
+        self.display.epoch(epoch, schedule.epochs, f"  validation {monitor} {show(figures[monitor])}{beside}")
+        if schedule.decay == "plateau":
+            position.watch_for_plateau(self._score(figures), schedule.patience)
+        improved = position.best is None or self._score(figures) >= self._score(position.best)
+        if improved:
+            position.best_epoch, position.best = epoch, figures
+        if self._writes:
+            shown = torch.arange(min(PICTURES, len(self.validation)))
+            pictures = self.recipe.pictures(
+                {k: v[shown] for k, v in predictions.items()}, self.validation.batch(shown)
+            )
+            self._journal.validation(position.step, epoch, figures, self.baselines, pictures)
+            if improved:
+                save_model(self.learner.result, self.folder.best)
+        return improved
 
-    def _validate(self) -> dict[str, float]:
-        return evaluate(self.recipe, self.model, self.validation, self.schedule.batch_size)
+    def _score(self, figures: Figures) -> float:
+        """The monitored figure, turned so that higher is better."""
+        figure = figures[self.recipe.monitor]
+        if math.isnan(figure):
+            return -math.inf
+        return -figure if self.recipe.lower_is_better else figure
 
-    def _log(self, **record: Any) -> None:
-        step = self.position.step
-        self.folder.log(step=step, epoch=math.ceil(step / self.epoch_steps), **record)
+    def _validate(self) -> tuple[Figures, Batch]:
+        model, batch_size = self.learner.result, self.schedule.batch_size
+        processes.copy_from_first(saved_buffers(model))  # its running statistics are the ones saved
+        predictions = predict(self.recipe, model, self.validation, batch_size, bf16=self.speedups.bf16)
+        return processes.from_first(lambda: self.recipe.figures(predictions, self.validation)), predictions
 
     def _save(self) -> None:
-        self.folder.save(self.model, self.optimizer, self.position)
+        if self._writes:
+            self.folder.save(self.position, self.learner.state(), self.learner.result)
+            self._journal.flush()
 
     def _introduce(self) -> None:
-        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
-        dtype = str(compute_dtype(self.device)).removeprefix("torch.")
+        say, trained = self.display.say, sum(parameter.numel() for parameter in self.learner.parameters)
+        say(f"{len(self.data):,} photographs to train on and {len(self.validation):,} to validate on.")
         for note in self.recipe.notes():
-            self.display.say(note)
-        self.display.say(
-            f"Training {trained:,} weights on {self.device} in {dtype}, {self.display.kernels()}."
-        )
+            say(note)
+        dtype = str(self.display.dtype).removeprefix("torch.")
+        others = f", in {processes.count()} processes" if processes.count() > 1 else ""
+        say(f"Training {trained:,} weights on {self.device} in {dtype}{others}, {self.display.kernels()}.")
         if self.position.step:
-            self.display.say(f"Resuming at step {self.position.step} of {self.total_steps}.")
+            say(f"Resuming at step {self.position.step} of {self.total_steps}.")
 
     def _report(self) -> None:
         position, files = self.position, [self.folder.last]
-        columns = {f"last (step {position.step})": self._validate()}
+        columns = {f"last (step {position.step})": self._validate()[0]}
         if position.best is not None:
             columns[f"best (epoch {position.best_epoch})"] = position.best
             files.append(self.folder.best)
-        self.display.compare(columns | self.recipe.baselines(self.validation))
+        self.display.compare(columns | self.baselines)
         if position.skipped:
             self.display.say(f"Steps skipped for a loss or gradient that was not finite: {position.skipped}.")
         self.display.say(f"Weights: {', '.join(map(str, files))}")
-
-
-def _optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            rate = schedule.backbone_learning_rate if name.startswith("backbone.") else schedule.learning_rate
-            decay = 0.0 if getattr(parameter, "_no_weight_decay", False) else schedule.weight_decay
-            groups.setdefault((rate, decay), []).append(parameter)
-    settings = [
-        {"params": p, "initial_lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()
-    ]
-    return torch.optim.AdamW(settings, fused=True)

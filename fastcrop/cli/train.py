@@ -1,6 +1,6 @@
 """Train a model. The same command resumes an interrupted run."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from types import ModuleType
 
@@ -34,12 +34,19 @@ def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
     add("--backbone-learning-rate", type=float, metavar="RATE")
     add("--validate-every", type=int, metavar="EPOCHS")
 
+    add = parser.add_argument_group("speed").add_argument
+    add("--compile", action=BooleanOptionalAction, help="torch.compile (default: for a long run on a GPU)")
+    add("--no-cuda-graph", action="store_true", help="launch each step's kernels one by one")
+    add("--no-bf16", action="store_true", help="compute in float32 on a GPU too")
+
 
 def run(args: Namespace) -> int:
     from fastcrop.training.options import configure
+    from fastcrop.training.speedups import Speedups
     from fastcrop.training.trainer import Trainer
 
     kind, presets = RECIPES[args.recipe].load()
     recipe, schedule = configure(kind, args.data, presets[args.preset], args.options, vars(args))
-    signal = Trainer(recipe, schedule, args.out, args.device).run(args.max_steps)
+    speedups = Speedups(bf16=not args.no_bf16, compile=args.compile, cuda_graph=not args.no_cuda_graph)
+    signal = Trainer(recipe, schedule, args.out, args.device, speedups).run(args.max_steps)
     return 0 if signal is None else 128 + signal

@@ -22,6 +22,7 @@ from tests.golden import fill
 from tests.training.samples import TINY_AESCROP, make_gaic
 
 SCHEDULE = Schedule(epochs=3, batch_size=2, learning_rate=1e-2, backbone_learning_rate=1e-3, warmup_steps=2)
+UNREPEATABLE = ("tensorboard", ".fastcrop.lock")
 
 
 class Classify(Recipe):
@@ -65,7 +66,7 @@ def start(recipe, out, schedule=SCHEDULE):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name not in UNREPEATABLE}
 
 
 def steps(folder):
@@ -139,7 +140,8 @@ def test_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space left.*checkpoint\.safetensors"):
         start(Classify(), tmp_path).run(2)
-    start(Classify(), tmp_path)
+    monkeypatch.undo()
+    start(Classify(), tmp_path).run(1)
     assert contents(tmp_path) == before
 
 
@@ -218,7 +220,7 @@ def test_run_folder_of_format_1_resumes(tmp_path):
 def test_backbone_has_its_own_rate_and_scan_constants_no_decay(cropping, tmp_path):
     run = start(cropping[0](), tmp_path)
     run.run(3)
-    settings = {p: (g["lr"], g["weight_decay"]) for g in run.optimizer.param_groups for p in g["params"]}
+    settings = {p: (pytest.approx(float(g["lr"])), g["weight_decay"]) for g in run.learner.optimizer.param_groups for p in g["params"]}
     scan = run.model.backbone.layers[0].blocks[0].op
     assert settings[run.model.decoder.queries] == (1e-2, 1e-4)
     assert settings[scan.x_proj_weight] == (1e-3, 1e-4)
