@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from fastcrop.training.aescrop.classifier import ClassifierConfig, CompositionClassifier
 from fastcrop.training.aescrop.network import AesCrop, AesCropConfig, Detector
 from fastcrop.training.backbones import VARIANTS, VMamba, VMambaConfig
 from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
@@ -12,6 +13,7 @@ from fastcrop.training.weights import load_exactly
 
 _MODELS: dict[str, tuple[Any, Any]] = {
     AesCrop.architecture: (AesCrop, AesCropConfig()),
+    CompositionClassifier.architecture: (CompositionClassifier, ClassifierConfig()),
     Detector.architecture: (Detector, AesCropConfig(prior="none")),
     SAMPNet.architecture: (SAMPNet, SAMPNetConfig()),
     VMamba.architecture: (VMamba, VMambaConfig()),

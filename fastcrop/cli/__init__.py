@@ -5,10 +5,18 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import fastcrop
-from fastcrop.cli import bench, crop, doctor, run, train
+from fastcrop.cli import bench, crop, doctor, eval, run, score, train
 from fastcrop.ops.backends import BackendError, requested_backend
 
-_COMMANDS = {"crop": crop, "doctor": doctor, "bench": bench, "run": run, "train": train}
+_COMMANDS = {
+    "crop": crop,
+    "score": score,
+    "doctor": doctor,
+    "bench": bench,
+    "run": run,
+    "train": train,
+    "eval": eval,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

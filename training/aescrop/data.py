@@ -15,19 +15,26 @@ from fastcrop.training.recipe import Split
 from fastcrop.training.saliency import spectral_saliency
 
 
-def crop_photos(paths: Sequence[Path], config: AesCropConfig) -> Photos:
+def square_photos(
+    paths: Sequence[Path], size: int, saliency_cells: int | None = None, *, allow_missing_end: bool = False
+) -> Photos:
     """Each photograph's "pixels", its original "size" as (width, height), and any "saliency"."""
-    # The network only reads a saliency map's means over its grid.
-    cells = -(-config.image_size // config.backbone.stride) if config.prior == "saliency" else None
 
     def prepare(path: Path) -> Arrays:
-        photo = read_photo(path)
-        arrays = {"pixels": square_pixels(photo, config.image_size), "size": torch.tensor(photo.size)}
-        if cells is not None:
-            arrays["saliency"] = F.adaptive_avg_pool2d(spectral_saliency(photo), cells)
+        photo = read_photo(path, allow_missing_end=allow_missing_end)
+        arrays = {"pixels": square_pixels(photo, size), "size": torch.tensor(photo.size)}
+        if saliency_cells is not None:
+            arrays["saliency"] = F.adaptive_avg_pool2d(spectral_saliency(photo), saliency_cells)
         return arrays
 
-    return Photos(paths, prepare, {"for": "aescrop", "size": config.image_size, "saliency": cells})
+    settings = {"for": "aescrop", "size": size, "saliency": saliency_cells, "missing_end": allow_missing_end}
+    return Photos(paths, prepare, settings)
+
+
+def crop_photos(paths: Sequence[Path], config: AesCropConfig) -> Photos:
+    # The network only reads a saliency map's means over its grid.
+    cells = -(-config.image_size // config.backbone.stride) if config.prior == "saliency" else None
+    return square_photos(paths, config.image_size, cells)
 
 
 def crop_data(examples: Sequence[Example], config: AesCropConfig) -> Split:

@@ -14,10 +14,13 @@ FOCAL_ALPHA = 0.25
 SOFT_LABEL_IOU = 0.85
 
 
-def set_losses(detections: Detections, objects: Objects, unmatched: Tensor | float = 0) -> dict[str, Tensor]:
+def set_losses(
+    detections: Detections, objects: Objects, unmatched: Tensor | float = 0, count: Tensor | None = None
+) -> dict[str, Tensor]:
     """The weighted "loss" and its three terms, each summed over layers and divided by the objects.
 
     A matched query's label is its object's class. Any other's is `unmatched`, broadcast to the logits.
+    `count` is the number of objects in the whole step, where this batch is only a part of it.
     """
     boxes, logits = detections
     matches = assign(_matching_cost(detections, objects), objects.valid)
@@ -27,18 +30,19 @@ def set_losses(detections: Detections, objects: Objects, unmatched: Tensor | flo
     one_hot = (classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)).to(logits.dtype)
     labels = torch.where(matched[..., None], one_hot, unmatched)
 
-    count = objects.valid.sum().clamp(min=1)
+    count = objects.valid.sum().clamp(min=1) if count is None else count
     # Multiplying by the mask lets a NaN in an unmatched box show in the loss, as it will in the gradient.
     l1, giou, focal = (term.sum() / count for term in (l1 * matched, giou * matched, _focal(logits, labels)))
     return {"loss": l1 + GIOU_WEIGHT * giou + FOCAL_WEIGHT * focal, "l1": l1, "giou": giou, "focal": focal}
 
 
-def crop_losses(predictions: Predictions, targets: Targets) -> dict[str, Tensor]:
+def crop_losses(predictions: Predictions, targets: Targets, count: Tensor | None = None) -> dict[str, Tensor]:
     """Cropping is detection of one class, the good crops, with the soft labels of Jia et al. (2022)."""
     boxes, logits = predictions
     good = targets.good
     objects = Objects(targets.corners[:, : good.shape[1]], torch.zeros_like(good, dtype=torch.int64), good)
-    return set_losses(Detections(boxes, logits[..., None]), objects, _soft_labels(boxes, targets)[..., None])
+    soft_labels = _soft_labels(boxes, targets)
+    return set_losses(Detections(boxes, logits[..., None]), objects, soft_labels[..., None], count)
 
 
 def _box_losses(boxes: Tensor, wanted_corners: Tensor) -> tuple[Tensor, Tensor]:

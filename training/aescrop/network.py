@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
 from fastcrop.training.aescrop.boxes import to_corners
+from fastcrop.training.aescrop.classifier import COMPOSITIONS
 from fastcrop.training.aescrop.decoder import Decoder, mlp
 from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
 from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
@@ -18,7 +19,7 @@ from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_conf
 MCAB_PRIORS = ("mcab", "mcab-top")  # every class's map, or only the most probable one's
 PRIORS = (*MCAB_PRIORS, "saliency", "none")
 COCO_CLASSES = 91  # a category's id is its class; 80 are in use
-_ENCODER, _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=0), VMambaConfig(num_classes=9)
+_ENCODER, _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=0), VMambaConfig(num_classes=len(COMPOSITIONS))
 
 
 @dataclass(frozen=True)

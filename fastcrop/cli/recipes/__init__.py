@@ -9,6 +9,8 @@ from importlib import import_module
 
 _NAMES = [
     "aescrop",
+    "composition",
+    "detection",
     "sampnet",
 ]
 RECIPES = {name: import_module(f"{__name__}.{name}") for name in _NAMES}

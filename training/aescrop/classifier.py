@@ -1,0 +1,49 @@
+"""The composition classifier, whose Grad-CAM maps are MCAB."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+
+# In the order of KU-PCP's columns.
+COMPOSITIONS = (
+    *("rule of thirds", "vertical", "horizontal", "diagonal", "curved"),
+    *("triangle", "center", "symmetric", "pattern"),
+)
+_ENCODER = VMambaConfig(num_classes=0)
+
+
+@dataclass(frozen=True)
+class ClassifierConfig:
+    """`backbone` also takes a variant's name or a dict."""
+
+    image_size: int = 512
+    backbone: VMambaConfig = _ENCODER
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
+        if self.image_size < 1:
+            raise ValueError(f"image_size must be at least 1, got {self.image_size}")
+
+
+class CompositionClassifier(nn.Module):
+    """A VMamba that knows the size it was trained at, and whose new head learns apart from its backbone."""
+
+    architecture = "aescrop_classifier"
+
+    def __init__(self, config: ClassifierConfig, *, backend: str | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = VMamba(config.backbone, backend=backend)
+        self.head = nn.Linear(config.backbone.widths[-1], len(COMPOSITIONS))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits of COMPOSITIONS, in float32."""
+        return self.head(self.backbone(images)).float()
+
+    def as_vmamba(self) -> VMamba:
+        """A copy in the form that AesCrop holds."""
+        model = VMamba(replace(self.config.backbone, num_classes=len(COMPOSITIONS)))
+        model.load_state_dict(self.backbone.state_dict() | self.head.state_dict(prefix="classifier.head."))
+        return model

@@ -1,0 +1,79 @@
+"""What the datasets' readers share: reading a label file, and holding validation out of training."""
+
+import json
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastcrop.training.photos import SUFFIXES
+
+T = TypeVar("T")
+
+SPLITS = ("train", "val", "test")
+_HELD_OUT_SHARE = 0.1
+
+
+def check_split(split: str, dataset: str, splits: Sequence[str] = SPLITS) -> None:
+    if split not in splits:
+        raise ValueError(f"split must be one of {', '.join(splits)} for {dataset}, got {split!r}")
+
+
+def hold_out(examples: Sequence[T], split: str, name: Callable[[T], str], source: Path) -> list[T]:
+    """A tenth of the examples for "val" and the rest for "train", in their given order.
+
+    They are picked by a hash of the name, so that every seed, machine and copy holds out the same ones.
+    """
+    if len(examples) < 2:
+        raise ValueError(f"{source} needs two photographs or more: one is for validation")
+    by_hash = sorted(range(len(examples)), key=lambda index: zlib.crc32(name(examples[index]).encode()))
+    count = math.ceil(_HELD_OUT_SHARE * len(examples))
+    return [examples[index] for index in sorted(by_hash[:count] if split == "val" else by_hash[count:])]
+
+
+def list_photos(folder: Path) -> list[Path]:
+    # Names with a leading dot are what macOS leaves in archives.
+    photos = [p for p in sorted(folder.iterdir()) if p.suffix.lower() in SUFFIXES and p.name[0] != "."]
+    if not photos:
+        raise ValueError(f"{folder} holds no photographs ({', '.join(SUFFIXES)})")
+    return photos
+
+
+def check_size(path: Path, max_bytes: int) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing")
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"{path}: a label file may be at most {max_bytes // 2**20:,} MiB")
+
+
+def read_lines(path: Path, max_bytes: int) -> list[str]:
+    check_size(path, max_bytes)
+    try:
+        return path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeError as error:
+        raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+
+
+def read_json(path: Path, max_bytes: int, *, dropping: Collection[str] = ()) -> Any:
+    """Keys in `dropping` are let go as they are parsed, which saves their memory."""
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(entries := dict(pairs)) < len(pairs):
+            raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+        for key in dropping:
+            entries.pop(key, None)
+        return entries
+
+    check_size(path, max_bytes)
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=build)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: cannot be read as JSON ({error})") from error
+
+
+def are_numbers(values: Any, count: int) -> bool:
+    """Whether a JSON value is a list of that many numbers, each of a size that a pixel's place can have."""
+    listed = isinstance(values, list) and len(values) == count
+    return listed and all(type(value) in (int, float) and abs(value) < 2**31 for value in values)
