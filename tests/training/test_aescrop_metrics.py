@@ -19,7 +19,14 @@ def test_accuracy_counts_hits_among_exactly_the_top_n():
     figures = accuracies(torch.tensor([first, second]), pad_targets([rows, rows]))
     expected = {"acc_1_5": 50, "acc_2_5": 25, "acc_3_5": 200 / 6, "acc_4_5": 37.5}
     expected |= {"acc_1_10": 50, "acc_2_10": 50, "acc_3_10": 400 / 6, "acc_4_10": 62.5}
-    assert figures == pytest.approx(expected | {"acc_mean": sum(expected.values()) / 8})
+    values = list(expected.values())
+    means = {
+        "acc_mean_5": sum(values[:4]) / 4,
+        "acc_mean_10": sum(values[4:]) / 4,
+        "acc_mean": sum(values) / 8,
+    }
+    assert figures == pytest.approx(expected | means)
+    assert accuracies(torch.tensor([first]), pad_targets([rows]), "all")["acc_4_5"] == 75
 
 
 def test_constant_box_on_real_labels(real_data):
