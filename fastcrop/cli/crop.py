@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,12 +24,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--preview", action="store_true", help="also save a picture of the ranked boxes and the heat map")
     add("--overwrite", action="store_true", help="replace existing files, though never an input")
     add("--weights", type=Path, metavar="FILE", help="an AesCrop model (default: the starter model)")
+    add("--score-weights", type=Path, metavar="FILE", help="SAMP-Net, to rate each crop from 1 to 5")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
 def run(args: Namespace) -> int:
     from fastcrop.cli.photo_report import PhotoReport
-    from fastcrop.training.cropping import Cropper
+    from fastcrop.training import Cropper, Scorer
     from fastcrop.training.photos.finding import find_photos
     from fastcrop.training.photos.outputs import OutputFolder
     from fastcrop.training.photos.pipeline import Failure, map_photos
@@ -38,21 +38,32 @@ def run(args: Namespace) -> int:
     paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
     with_crops = args.out is not None or not args.json
     cropper = Cropper(args.weights, device=args.device)
+    scorer = Scorer(args.score_weights, device=args.device) if args.score_weights else None
     results = cropper.map(paths, top=args.top, aspect=args.aspect, size=args.size, heat=args.preview)
     folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
-    save = partial(_save, folder=folder, with_crops=with_crops, with_preview=args.preview)
+
+    def save(_: object, result: "CropResult") -> tuple["CropResult", dict[str, Any]]:
+        return result, _save(result, folder, with_crops=with_crops, with_preview=args.preview)
+
     with PhotoReport("crop", len(paths), as_json=args.json) as report:
-        for _, outcome in map_photos(lambda _, result: (result, save(result)), results):
+        for _, outcome in map_photos(save, results):
             if isinstance(outcome, Failure):
                 report.failed(outcome)
                 continue
             result, record = outcome
-            report.done(record, *_lines(record))
+            try:
+                if scorer:
+                    for crop, image in zip(record["crops"], result.images(), strict=True):
+                        crop["composition"] = round(scorer(image).score, 4)
+            except ValueError as error:
+                report.failed(error)
+            else:
+                report.done(record, *(() if args.json else _lines(record)))
     return report.status
 
 
 def _save(
-    result: "CropResult", folder: "OutputFolder", with_crops: bool, with_preview: bool
+    result: "CropResult", folder: "OutputFolder", *, with_crops: bool, with_preview: bool
 ) -> dict[str, Any]:
     """Write one photograph's files, or none if any of their names is taken. Returns its JSON record."""
     from fastcrop.training.cropping.original import saved_suffix

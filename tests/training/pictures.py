@@ -1,10 +1,14 @@
-"""Generated pictures and colour profiles."""
+"""Generated pictures and colour profiles, and a model to crop them."""
 
 import struct
 from itertools import product
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageCms
+
+from fastcrop.training import create_model, save_model
+from tests.training.samples import TINY_AESCROP
 
 _STORED = {  # how a camera stores an upright picture, as the EXIF standard's table gives it
     1: lambda pixels: pixels,
@@ -54,3 +58,18 @@ def cmyk_profile():
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + 4 * curve + lab.tobytes() + 3 * curve
     header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"scnrCMYKLab ", b"acsp")
     return header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+def save_cropper(path, prior="none"):
+    """A tiny cropping model whose boxes and scores follow the pixels, as a new one's do not."""
+    torch.manual_seed(0)
+    # A narrower backbone's norms magnify single grey levels.
+    options = {"prior": prior, "queries": 12, "backbone": {"width": 16, "depths": (1, 1)}, "image_size": 32}
+    model = create_model("aescrop", **TINY_AESCROP | options)
+    with torch.no_grad():
+        model.to_memory.weight.mul_(8)
+        model.box_head[-1].weight.normal_(std=0.5)
+        model.box_head[-1].bias[2:] = 1
+        model.score_head.bias.zero_()
+    save_model(model, path)
+    return path

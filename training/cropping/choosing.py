@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastcrop.training.aescrop.boxes import iou
 
-MAX_OVERLAP = 0.8  # the IoU up to which two crops are distinct
+MAX_OVERLAP = 0.75  # the IoU up to which two crops are distinct
 _ZOOMS = (0.85, 0.7, 0.55)  # sides of the closer windows, for when the model's own boxes run out
 _SLIDE = torch.linspace(0, 1, 33, dtype=torch.float64)[:, None].expand(-1, 2)  # only one axis has room
 _ROAM = torch.cartesian_prod(_SLIDE[::8, 0], _SLIDE[::8, 0])

@@ -29,10 +29,13 @@ class CropResult:
     size: tuple[int, int] | None = None  # what the crops are resized to
     heat: Heat | None = field(default=None, repr=False, compare=False)
 
-    def images(self) -> list[Image.Image]:
-        """The crops, upright and in the photograph's own colours, with any profile in `info`."""
+    def image(self) -> Image.Image:
+        """The best crop, upright and in the photograph's own colours, with any profile in `info`."""
+        return next(self.images())
+
+    def images(self) -> Iterator[Image.Image]:
         original = Original(self.source)
-        return [original.cut(crop.box, self.size) for crop in self.crops]
+        return (original.cut(crop.box, self.size) for crop in self.crops)
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """The suffix and contents of each crop's file."""
@@ -104,5 +107,6 @@ class Cropper:
             crops = choose_crops(
                 corners, scores, inputs.size, top=request.top, aspect=request.aspect, weights=weights
             )
-            shown = heat_of(proposals, self.model.config.prior) if heat else None
+            placing = None if request.aspect is None else weights
+            shown = heat_of(proposals, self.model.config.prior, placing) if heat else None
             yield CropResult(source, *inputs.size, crops, request.size, shown)

@@ -22,9 +22,12 @@ class Heat(NamedTuple):
     weights: Tensor  # (rows, columns)
 
 
-def heat_of(proposals: Proposals, prior_name: str) -> Heat:
+def heat_of(proposals: Proposals, prior_name: str, saliency: Tensor | None) -> Heat:
+    """The prior. Failing that, the `saliency` that placed the crops, or where the model's boxes lie."""
     if proposals.prior is not None:
         return Heat(f"Attention prior: {prior_name}", proposals.prior)
+    if saliency is not None:
+        return Heat("No prior: saliency, which placed the crops", saliency)
     centres = (torch.arange(_COVERAGE_CELLS) + 0.5) / _COVERAGE_CELLS
     low, high = proposals.corners[..., None].chunk(2, dim=1)
     columns, rows = ((low <= centres) & (centres < high)).float().unbind(1)
