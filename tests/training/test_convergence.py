@@ -7,7 +7,7 @@ import torch
 
 from fastcrop.training import create_model
 from fastcrop.training.aescrop.loss import crop_losses
-from fastcrop.training.aescrop.targets import pad_targets
+from fastcrop.training.aescrop.targets import Targets, pad_targets
 from tests.golden import fill
 from tests.numerics import assert_all_close
 from tests.training.samples import TINY_AESCROP
@@ -23,7 +23,7 @@ def train(backend, device):
     initial = fill.state_dict({key: value.shape for key, value in model.state_dict().items()})
     model.load_state_dict(initial)
     images, saliency = fill.noise("input", (1, 3, 8, 12)), fill.noise("saliency", (1, 1, 2, 3)).relu()
-    targets = pad_targets([CROPS]).select(torch.tensor([0]), device)
+    targets = Targets(*(tensor.to(device) for tensor in pad_targets([CROPS])))
     # Not Adam, which hides a gradient's scale and magnifies the rounding of one that is truly zero.
     optimizer, losses = torch.optim.SGD(model.to(device).parameters(), lr=0.03), []
     for _ in range(5):

@@ -19,6 +19,7 @@ MAX_OBJECTS = 1000
 TRAINING_FILES = ("instances_minitrain2017.json", "instances_train2017.json")
 VALIDATION_FILES = ("instances_val2017.json",)
 _FIGURES = ("ap", "ap_50", "ap_75", "ap_small", "ap_medium", "ap_large")
+_Id = int | float | str
 
 
 class Annotation(NamedTuple):
@@ -45,7 +46,7 @@ def find_images(root: Path, name: str) -> Path | None:
 
 def read_examples(path: Path) -> list[Example]:
     contents = read_json(path, MAX_FILE_BYTES, dropping=["segmentation"])
-    examples: dict[int | str, Example] = {}
+    examples: dict[_Id, Example] = {}
     for key, add in (("images", _add_image), ("annotations", _add_annotation)):
         if not isinstance(contents, dict) or not isinstance(contents.get(key), list):
             raise ValueError(f'{path}: expected a JSON object with a list under "{key}"')
@@ -59,9 +60,9 @@ def read_examples(path: Path) -> list[Example]:
     return list(examples.values())
 
 
-def _add_image(entry: dict[str, Any], examples: dict[int | str, Example]) -> None:
+def _add_image(entry: dict[str, Any], examples: dict[_Id, Example]) -> None:
     key, name, size = entry.get("id"), entry.get("file_name"), [entry.get("width"), entry.get("height")]
-    if not isinstance(key, int | str) or key in examples:
+    if not isinstance(key, _Id) or key in examples:
         raise ValueError('expected an "id" that no other image has')
     if not isinstance(name, str) or not name.isprintable():
         raise ValueError('expected a "file_name"')
@@ -70,9 +71,9 @@ def _add_image(entry: dict[str, Any], examples: dict[int | str, Example]) -> Non
     examples[key] = Example(name, (entry["width"], entry["height"]), [])
 
 
-def _add_annotation(entry: dict[str, Any], examples: dict[int | str, Example]) -> None:
+def _add_annotation(entry: dict[str, Any], examples: dict[_Id, Example]) -> None:
     key, category, crowd = entry.get("image_id"), entry.get("category_id"), entry.get("iscrowd", 0)
-    if not isinstance(key, int | str) or key not in examples:
+    if not isinstance(key, _Id) or key not in examples:
         raise ValueError('expected the "image_id" of one of the images')
     if category not in range(COCO_CLASSES):
         raise ValueError(f'expected a "category_id" from 0 to {COCO_CLASSES - 1}')

@@ -25,7 +25,8 @@ def accuracy_scores(ranked: Tensor, targets: Targets, ties: str = "exact") -> Sc
     if ties not in TIE_RULES:
         raise ValueError(f"ties must be one of {', '.join(TIE_RULES)}, got {ties!r}")
     hits = iou(ranked[:, :MOST_RETURNED, None].double(), targets.corners[:, None].double()) >= HIT_IOU
-    returned, places, scores = torch.arange(1, hits.shape[1] + 1), torch.arange(hits.shape[2]), {}
+    returned, places = torch.arange(1, hits.shape[1] + 1), torch.arange(hits.shape[2])
+    scores: Scores = {}
     for n in TOP_RATED:
         counted = places[None] < n if ties == "exact" else targets.scores >= targets.scores[:, :n][:, -1:]
         shares = 100 * (hits & counted[:, None]).any(-1).double().cumsum(1) / returned

@@ -16,9 +16,6 @@ class Targets(NamedTuple):
     scores: Tensor  # (images, crops): mean opinion scores, and -inf for padding
     good: Tensor  # (images, most good crops of any image): which leading crops are there to be matched
 
-    def select(self, indices: Tensor, device: torch.device) -> "Targets":
-        return Targets(*(tensor[indices].to(device, non_blocking=True) for tensor in self))
-
 
 def pad_targets(crops: Sequence[Tensor]) -> Targets:
     """From one (crops, 5) tensor an image: corners, then the score.
