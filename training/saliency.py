@@ -65,5 +65,5 @@ def _blur(values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     """Along both axes, mirroring the border without repeating its edge."""
     rows, columns = values.shape
     padded, taps = np.pad(values, len(kernel) // 2, "reflect"), list(enumerate(kernel / kernel.sum()))
-    across = sum(weight * padded[:, shift : shift + columns] for shift, weight in taps)
+    across = np.asarray(sum(weight * padded[:, shift : shift + columns] for shift, weight in taps))
     return np.asarray(sum(weight * across[shift : shift + rows] for shift, weight in taps))

@@ -1,5 +1,7 @@
 """Find the best crops of photographs, and save them."""
 
+import atexit
+import gc
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from io import BytesIO
@@ -29,12 +31,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from PIL import Image
+
     from fastcrop.cli.photo_report import PhotoReport
     from fastcrop.training import Cropper, Scorer
     from fastcrop.training.photos.finding import find_photos
     from fastcrop.training.photos.outputs import OutputFolder
     from fastcrop.training.photos.pipeline import Failure, map_photos
 
+    atexit.register(gc.freeze)  # collecting torch's modules on the way out takes longer than a photograph
+    Image.core.set_blocks_max(16)  # reuse 16 MB blocks, rather than fault in new pages for each photograph
     paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
     with_crops = args.out is not None or not args.json
     cropper = Cropper(args.weights, device=args.device)

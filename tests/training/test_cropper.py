@@ -237,6 +237,12 @@ def test_the_preview_shows_the_best_box_and_the_heat(cropper):
     assert "coverage" in result.heat.label
 
 
+def test_a_size_that_the_format_cannot_hold_names_the_photograph(cropper, tmp_path):
+    scene().save(tmp_path / "a.webp")
+    with pytest.raises(ValueError, match=r"a\.webp: its crop cannot be saved as WEBP"):
+        saved(cropper(tmp_path / "a.webp", size=(20_000, 1)))
+
+
 def test_misuse_is_named(cropper, weights, tmp_path):
     with pytest.raises(ValueError, match=r"missing\.jpg.*No such file"):
         cropper("missing.jpg")

@@ -24,7 +24,8 @@ def is_deep(source: Source, stored: Image.Image) -> bool:
     """Asked before decoding. A caller's own image has no file to read again."""
     if stored is source or not isinstance(stored, ImageFile.ImageFile) or not stored.tile:
         return False
-    return bool(re.fullmatch("RGB[AX]?;16[BLN]", str(_arguments(stored.tile[0].args)[0])))
+    layout = str(_arguments(stored.tile[0].args)[0])
+    return bool(re.fullmatch("RGB[AX]?;16[BLN]", layout)) and "transparency" not in stored.info
 
 
 def read_low_bytes(source: Source) -> Image.Image:

@@ -21,7 +21,8 @@ _PROFILE_SPACES = {"RGB": b"RGB ", "RGBA": b"RGB ", "RGBX": b"RGB ", "CMYK": b"C
 
 def kept_metadata(stored: Image.Image, mode: str, format: str) -> dict[str, Any]:
     """Options for `Image.save`, for pixels of `mode` cut from the decoded `stored`."""
-    info, kept = stored.info, {}
+    info = stored.info
+    kept: dict[str, Any] = {}
     profile = info.get("icc_profile")
     if isinstance(profile, bytes) and profile[16:20] == _PROFILE_SPACES.get(mode, b"GRAY"):
         kept["icc_profile"] = profile

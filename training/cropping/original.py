@@ -8,7 +8,7 @@ from PIL import Image, ImageOps, JpegImagePlugin
 
 from fastcrop.training.cropping import deep_colour
 from fastcrop.training.cropping.metadata import kept_metadata
-from fastcrop.training.photos.formats import Source, decode, open_photo
+from fastcrop.training.photos.formats import Source, decode, name_of, open_photo
 from fastcrop.training.photos.reading import upright
 
 Box = tuple[int, int, int, int]
@@ -37,6 +37,7 @@ class Original:
             self._image = _plain(upright(decode(stored)))
             self._metadata = kept_metadata(stored, self._image.mode, self._format)
             self._options = _encoder_options(source, stored, self._format)
+        self._name = name_of(source)
         self.suffix = _SUFFIXES[self._format]
 
     def cut(self, box: Box, size: tuple[int, int] | None) -> Image.Image:
@@ -56,7 +57,10 @@ class Original:
             high, low = _window(self._image, box), _window(self._low_bytes, box)
             return deep_colour.encode_png(high, low, size, self._metadata)
         file = BytesIO()
-        self.cut(box, size).save(file, self._format, **self._metadata, **self._options)
+        try:
+            self.cut(box, size).save(file, self._format, **self._metadata, **self._options)
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{self._name}: its crop cannot be saved as {self._format} ({error})") from error
         return file.getvalue()
 
 

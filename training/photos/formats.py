@@ -35,9 +35,12 @@ def open_photo(source: Source) -> Iterator[Image.Image]:
         with open(source, "rb") as file:
             yield identify(file)
     except Exception as error:  # decoders raise nearly anything on a damaged file
-        name = "a PIL image" if isinstance(source, Image.Image) else os.fspath(source)
         reason = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-        raise ValueError(f"{name}: cannot be read as a photograph ({reason})") from error
+        raise ValueError(f"{name_of(source)}: cannot be read as a photograph ({reason})") from error
+
+
+def name_of(source: Source) -> str:
+    return "a PIL image" if isinstance(source, Image.Image) else os.fspath(source)
 
 
 def identify(file: IO[bytes]) -> Image.Image:
