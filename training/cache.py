@@ -62,7 +62,7 @@ class Photos:
     def _cached(self, index: int) -> Arrays:
         path, digest = self.paths[index], self._digests[index]
         entry = self.folder / digest[:2] / f"{digest}.safetensors"
-        with suppress(FileNotFoundError, SafetensorError):  # an absent or damaged entry is made again
+        with suppress(OSError, SafetensorError):  # an absent or damaged entry is made again
             return safetensors.torch.load_file(entry)
         arrays = {name: tensor.detach().contiguous() for name, tensor in self.prepare(path).items()}
         if _digest(path) != digest:
@@ -89,7 +89,7 @@ def _digests(paths: Sequence[Path]) -> list[str]:
     }
     known: dict[Path, dict[str, str]] = defaultdict(dict)
     for folder, memo in memos.items():
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(OSError, ValueError):
             known[folder] = json.loads(memo.read_bytes())
     settled, learnt = time.time_ns() - _SETTLED_NANOSECONDS, set()
 

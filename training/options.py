@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, asdict, fields, is_dataclass, replace
-from os import PathLike
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from torch import nn
 
@@ -37,7 +36,7 @@ def configure(
             model = _check(options.get("model", {}), {"architecture": "", "config": {}}, "model.")
             config = _changed(config, model.get("config", {}), "model.config.")
             schedule = _changed(schedule, options.get("schedule", {}), "schedule.")
-            settings = settings | _check(options.get("recipe", {}), _default_settings(kind), "recipe.")
+            settings = settings | _settings(kind, options.get("recipe", {}))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{file}: {error}") from error
 
@@ -52,12 +51,11 @@ class RunOptions:
     """What makes a run the run that it is."""
 
     def __init__(self, recipe: Recipe, model: nn.Module, schedule: Schedule, processes: int) -> None:
-        defaults, config = _default_settings(type(recipe)), type(model.config)
-        settings = {name: getattr(recipe, name) for name in defaults}
+        (defaults, _), config = _own_fields(type(recipe)), type(model.config)
         self.record = {
             "model": describe(model),
             "schedule": asdict(schedule),
-            "recipe": {k: v for k, v in settings.items() if not isinstance(v, PathLike | None)},
+            "recipe": {name: getattr(recipe, name) for name in defaults},
             "inputs": recipe.inputs(),
             "processes": processes,
         }
@@ -80,8 +78,17 @@ class RunOptions:
         return flat | {"batch_size x accumulation x processes": batch * passes * processes}
 
 
-def _default_settings(kind: type[Recipe]) -> dict[str, Any]:
-    return {field.name: field.default for field in fields(kind) if field.default is not MISSING}
+def _own_fields(kind: type[Recipe]) -> tuple[dict[str, Any], list[str]]:
+    """A recipe's settings with their defaults, and the names of its paths."""
+    own, types = fields(kind)[len(fields(Recipe)) :], get_type_hints(kind)
+    paths = [field.name for field in own if Path in (types[field.name], *get_args(types[field.name]))]
+    return {field.name: field.default for field in own if field.name not in paths}, paths
+
+
+def _settings(kind: type[Recipe], given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults, paths = _own_fields(kind)
+    given = _check(given, defaults | dict.fromkeys(paths, ""), "recipe.")
+    return {name: Path(value) if name in paths else value for name, value in given.items()}
 
 
 def _read(file: Path) -> tuple[dict[str, Any], bool]:
@@ -125,6 +132,10 @@ def _check(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> d
         accepted = {float: (float, int), tuple: (list,)}.get(kind, (kind,))
         if (kind in _KINDS or kind is dict) and type(value) not in accepted:
             raise ValueError(f"{prefix}{name} must be {_KINDS.get(kind, 'an object')}, got {value!r:.80}")
+        if kind is tuple and known[name] and any(type(item) is not type(known[name][0]) for item in value):
+            raise ValueError(
+                f"{prefix}{name} must be a list like {json.dumps(known[name])}, got {value!r:.80}"
+            )
     return dict(given)
 
 

@@ -1,5 +1,6 @@
 """One step, from batches on the device to new weights, with nothing read back to the host."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +18,7 @@ from fastcrop.training.learner import Learner
 from fastcrop.training.recipe import Batch, Recipe
 from fastcrop.training.speedups import Speedups
 
-STEPS_WORTH_COMPILING = 1000
+STEPS_WORTH_COMPILING = {"cpu": math.inf, "cuda": 1000}
 
 
 class Objective(nn.Module):
@@ -87,7 +88,7 @@ class Step:
         """Returns the seconds that this took."""
         wanted = self.speedups.compile
         if wanted is None:
-            wanted = self.learner.device.type == "cuda" and steps_left >= STEPS_WORTH_COMPILING
+            wanted = steps_left >= STEPS_WORTH_COMPILING[self.learner.device.type]
         if not wanted or self._tried_compiling or not self.objective.is_full(work.passes[0]):
             return 0.0
         self._say("Compiling the step.")

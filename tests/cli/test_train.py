@@ -1,6 +1,5 @@
 import json
 import signal
-import subprocess
 import sys
 from argparse import ArgumentParser
 from statistics import fmean
@@ -10,6 +9,7 @@ import torch
 
 from fastcrop.cli import train
 from fastcrop.training import create_model, load_model, save_model
+from tests.training.runs import children, records
 from tests.training.samples import TINY_AESCROP, TINY_BACKBONE, make_gaic
 
 
@@ -24,19 +24,19 @@ def run(data, out, *flags):
     return train.run(parser.parse_args(map(str, ["aescrop", "--data", data, "--out", out, *flags])))
 
 
-def records(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
 def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
     assert run(data, tmp_path, "--preset", "starter", "--max-steps", 2, "--seed", 7, "--device", "cpu") == 0
     printed = capsys.readouterr().out
-    for phrase in ("starts from scratch", "cpu kernels", "img/s", "constant box", "Saved at step 2"):
+    for phrase in (
+        "starts from scratch",
+        "cpu kernels",
+        "img/s",
+        "waiting for data",
+        "constant box",
+        "Saved at step 2",
+    ):
         assert phrase in printed
-    assert [(line["step"], "validation" in line) for line in records(tmp_path)][-2:] == [
-        (2, False),
-        (2, True),
-    ]
+    assert records(tmp_path)[-1]["step"] == records(tmp_path, "validation")[-1]["step"] == 2
     assert json.loads((tmp_path / "options.json").read_text())["schedule"]["seed"] == 7
     assert load_model(tmp_path / "best.safetensors").config.prior == "saliency"
     assert (tmp_path / "best.safetensors").stat().st_size < 10_000_000
@@ -80,29 +80,40 @@ def test_bad_options_stop_before_anything_is_written(data, tmp_path, flags, mess
 
 def test_a_cropper_is_not_taken_for_a_classifier(data, tmp_path):
     save_model(create_model("aescrop", **TINY_AESCROP), tmp_path / "cropper.safetensors")
-    with pytest.raises(ValueError, match="holds a cropper .*, not a composition classifier"):
+    with pytest.raises(ValueError, match=r"holds a cropper .*, not a composition classifier"):
         run(data, tmp_path / "run", "--classifier-weights", tmp_path / "cropper.safetensors")
 
 
-@pytest.mark.parametrize("module", ["scipy.optimize"])
+@pytest.mark.parametrize("module", ["scipy.optimize", "tensorboard"])
 def test_missing_library_names_the_extra(data, tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="needs the train extra"):
         run(data, tmp_path, "--preset", "starter")
 
 
-def test_terminated_program_saves_and_exits_with_the_signal(data, tmp_path, pytestconfig):
-    script = "import sys; from tests.cli.test_train import run; sys.exit(run(*sys.argv[1:]))"
-    command = [sys.executable, "-c", script, data, tmp_path, "--preset", "starter", "--epochs", "10000"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath) as process:
-        next(line for line in process.stdout if line.startswith("epoch 2/"))
-        process.terminate()
-        printed = process.stdout.read()
-    assert process.returncode == 128 + signal.SIGTERM
-    assert f"Saved at step {records(tmp_path)[-1]['step']} " in printed
+def train_for_long(data, out):
+    sys.exit(run(data, out, "--options", tiny_options(out), "--epochs", 10**6))
+
+
+def tiny_options(folder):
+    (folder / "tiny.json").write_text(json.dumps({"model": {"config": TINY_AESCROP}}))
+    return folder / "tiny.json"
+
+
+def test_terminated_program_saves_and_resumes_from_its_own_options(data, tmp_path, capsys):
+    process = children.Process(target=train_for_long, args=(data, tmp_path), daemon=True)
+    process.start()
+    while process.is_alive() and not (tmp_path / "last.safetensors").exists():
+        process.join(0.05)
+    process.terminate()
+    process.join()
+    assert process.exitcode == 128 + signal.SIGTERM
+    step = records(tmp_path)[-1]["step"]
+    assert run(data, tmp_path, "--options", tmp_path / "options.json", "--max-steps", step + 1) == 0
+    assert f"Resuming at step {step} of 1000000" in capsys.readouterr().out
 
 
 def test_loss_falls_on_real_photographs(real_data, tmp_path):
     run(real_data / "GAIC", tmp_path, "--preset", "starter", "--batch-size", 4, "--max-steps", 40)
-    losses = [line["loss"] for line in records(tmp_path) if "loss" in line]
+    losses = [line["loss"] for line in records(tmp_path)]
     assert fmean(losses[-5:]) < 0.6 * fmean(losses[:5])
