@@ -48,6 +48,11 @@ def choose_crops(
     return crops
 
 
+def placing_weights(saliency: Tensor) -> Tensor:
+    """Squared, so that a subject outweighs a busy background, and leaning to the top, where heads are."""
+    return saliency.square() * torch.linspace(1.6, 0.4, len(saliency))[:, None]
+
+
 def _without(chosen: Tensor, windows: Tensor, merits: Tensor) -> Tensor:
     return merits.masked_fill(iou(windows, chosen) > MAX_OVERLAP, -1)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fastcrop.training.cropping.choosing import Crop, choose_crops
+from fastcrop.training.cropping.choosing import Crop, choose_crops, placing_weights
 from fastcrop.training.cropping.original import Original
 from fastcrop.training.cropping.preview import Heat, draw_preview, heat_of
 from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose, read_inputs
@@ -102,7 +102,7 @@ class Cropper:
     ) -> Iterator[CropResult]:
         answers = propose(self.model, [inputs for _, inputs in batch], with_prior=slides or heat)
         for (source, inputs), proposals in zip(batch, answers, strict=True):
-            weights = proposals.prior if inputs.saliency is None else inputs.saliency[0]
+            weights = proposals.prior if inputs.saliency is None else placing_weights(inputs.saliency[0])
             corners, scores = proposals.corners, proposals.scores
             crops = choose_crops(
                 corners, scores, inputs.size, top=request.top, aspect=request.aspect, weights=weights

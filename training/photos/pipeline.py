@@ -1,5 +1,7 @@
 """Many photographs at once: threads decode them, in bounded memory, while a model takes batches."""
 
+import ctypes
+import platform
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -35,6 +37,9 @@ class _PixelBudget:
         try:
             yield
         finally:
+            # glibc keeps what each thread frees, which would come to one such photograph a thread.
+            if pixels * torch.get_num_threads() > PIXELS_AT_ONCE and platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
             with self._changed:
                 self._held -= pixels
                 self._changed.notify_all()
