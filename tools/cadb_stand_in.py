@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fastcrop.training.aescrop import gaic
+from fastcrop.training.labels import SPLITS
 from fastcrop.training.photos import read_photo
 from fastcrop.training.sampnet import cadb
 from fastcrop.training.sampnet.metrics import score_metrics
@@ -64,7 +65,7 @@ def shape_baselines(root: Path, train: Sequence[Crop], test: Sequence[Crop]) -> 
 
 
 def build(source: Path, out: Path, crops_per_photo: int) -> dict[str, list[Crop]]:
-    examples = {split: gaic.list_split(source, split) for split in cadb.SPLITS}
+    examples = {split: gaic.list_split(source, split) for split in SPLITS}
     out.mkdir(parents=True)  # refuses a folder that exists, which could be the real dataset
     (out / "images").mkdir()
     splits = {

@@ -27,7 +27,7 @@ def change(path, **entries):
 
 def test_validation_comes_from_the_training_images_in_any_order(root):
     given = json.loads((root / "split.json").read_text())
-    train, val, test = (cadb.list_split(root, split) for split in cadb.SPLITS)
+    train, val, test = (cadb.list_split(root, split) for split in ("train", "val", "test"))
     assert (len(val), sorted(train + val), test) == (2, sorted(given["train"]), given["test"])
     change(root / "split.json", train=given["train"][::-1])
     assert cadb.list_split(root, "val") == val
@@ -76,7 +76,7 @@ def test_a_missing_file_is_named(root, name, advice):
         (cadb.SPLIT_FILE, {"test": ["3.jpg"]}, "'3.jpg' is listed 2 times"),
         (cadb.SPLIT_FILE, {"test": []}, 'under "test"'),
         (cadb.SPLIT_FILE, {"test": ["../3.jpg"]}, "name of a file in images/"),
-        (cadb.SPLIT_FILE, {"train": ["3.jpg"]}, "two images or more"),
+        (cadb.SPLIT_FILE, {"train": ["3.jpg"]}, "two photographs or more"),
         (cadb.SCORES_FILE, {"3.jpg": {"dist": [1, 1, 1, 1, 1], "mean": 3}}, "'3.jpg'.*add up to 1"),
         (cadb.SCORES_FILE, {"3.jpg": {"dist": [1, 0, 0, 0, 0], "mean": "1,0"}}, "'3.jpg'.*mean"),
         (cadb.ATTRIBUTES_FILE, {"3.jpg": {"RuleOfThirds": 0}}, "'3.jpg'.*BalacingElements"),

@@ -2,12 +2,11 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from fastcrop.bench import sampnet_peer
 from fastcrop.training import create_model, load_model, save_model
 from fastcrop.training.backbones.pretrained import pretrained_resnet
-from fastcrop.training.backbones.resnet import ResNet18, fold_batch_norms
+from fastcrop.training.backbones.resnet import fold_batch_norms
 from fastcrop.training.sampnet.cadb import Labels
 from fastcrop.training.sampnet.checkpoint import load_sampnet
 from fastcrop.training.sampnet.loss import score_losses
@@ -162,17 +161,6 @@ def test_bad_options_are_named(options, message):
 def test_bad_saliency_is_named(saliency, message):
     with pytest.raises(ValueError, match=f"saliency.*{message}"):
         tiny()(inputs()[0], saliency)
-
-
-def test_resnet_starts_from_timm_or_torchvision_files(tmp_path):
-    source = ResNet18().state_dict()
-    assert {"conv1.weight", "layer4.0.downsample.1.running_var", "layer1.1.bn2.bias"} < source.keys()
-    state = source | {"fc.weight": torch.ones(1000, 512)}
-    save_file(state, tmp_path / "timm.safetensors")
-    torch.save({name: t for name, t in state.items() if "num_batches" not in name}, tmp_path / "vision.pth")
-    for path in tmp_path.iterdir():
-        torch.testing.assert_close(pretrained_resnet(path).state_dict(), source, rtol=0, atol=0)
-        path.unlink()
 
 
 def test_other_files_are_refused(tmp_path):

@@ -6,6 +6,8 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from fastcrop.training.backbones.winograd import Conv3x3
+
 
 class ResNet18(nn.Sequential):
     """Normalised images, (batch, 3, H, W), become (batch, 512, H / 32, W / 32)."""
@@ -17,8 +19,8 @@ class ResNet18(nn.Sequential):
             OrderedDict(
                 conv1=_convolution(3, 64, 7, stride=2),
                 bn1=nn.BatchNorm2d(64),
-                relu=nn.ReLU(inplace=True),
                 maxpool=nn.MaxPool2d(3, stride=2, padding=1),
+                relu=nn.ReLU(inplace=True),  # it commutes with the pool, and here has a quarter of the work
                 layer1=nn.Sequential(_Block(64, 64), _Block(64, 64)),
                 layer2=nn.Sequential(_Block(64, 128), _Block(128, 128)),
                 layer3=nn.Sequential(_Block(128, 256), _Block(256, 256)),
@@ -33,9 +35,9 @@ class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.conv1 = _convolution(inputs, outputs, 3, stride)
+        self.conv1 = _convolution(inputs, outputs, 3, stride) if stride > 1 else Conv3x3(outputs)
         self.bn1 = nn.BatchNorm2d(outputs)
-        self.conv2 = _convolution(outputs, outputs, 3, 1)
+        self.conv2 = Conv3x3(outputs)
         self.bn2 = nn.BatchNorm2d(outputs)
         shortcut = [_convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)] if stride > 1 else []
         self.downsample = nn.Sequential(*shortcut)

@@ -1,8 +1,5 @@
 """The CADB dataset of Zhang, Niu and Zhang, as downloaded."""
 
-import json
-import math
-import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,16 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastcrop.training.labels import SPLITS, check_split, hold_out, read_json
 from fastcrop.training.sampnet.network import LEVELS
 
-SPLITS = ("train", "val", "test")
 SPLIT_FILE = "split.json"
 SCORES_FILE = "composition_scores.json"
 ATTRIBUTES_FILE = "composition_attributes.json"
 WEIGHTS_FILE = "emdloss_weight.json"
 ATTRIBUTE_KEYS = ("RuleOfThirds", "BalacingElements", "DoF", "Object", "Symmetry", "Repetition")  # sic
 MAX_FILE_BYTES = 256 * 2**20
-_HELD_OUT_SHARE = 0.1
 _ROUNDING = 0.03  # of five shares written with two decimals
 _IF_MISSING = {
     SPLIT_FILE: 'it lists the images, as {"train": [names], "test": [names]}',
@@ -44,8 +40,7 @@ class Labels(NamedTuple):
 
 def list_split(root: Path, split: str) -> list[str]:
     """A split's image names. Unless the file has a "val" list, a tenth of "train" is held out."""
-    if split not in SPLITS:
-        raise ValueError(f"split must be one of {', '.join(SPLITS)}, got {split!r}")
+    check_split(split, "CADB")
     path = root / SPLIT_FILE
     contents = _read_object(path)
     lists = {key: _names(path, contents, key) for key in SPLITS if key != "val" or key in contents}
@@ -54,12 +49,7 @@ def list_split(root: Path, split: str) -> list[str]:
         raise ValueError(f"{path}: {name!r} is listed {count} times; an image belongs to one split, once")
     if split == "test" or "val" in lists:
         return lists[split]
-    if len(lists["train"]) < 2:
-        raise ValueError(f'{path}: "train" needs two images or more: one is for validation')
-    # By a hash of the name, so that every seed, machine and copy of the dataset holds out the same ones.
-    names = sorted(lists["train"], key=lambda name: (zlib.crc32(name.encode()), name))
-    held_out = math.ceil(_HELD_OUT_SHARE * len(names))
-    return sorted(names[:held_out] if split == "val" else names[held_out:])
+    return hold_out(sorted(lists["train"]), split, str, path)
 
 
 def image_paths(root: Path, names: Sequence[str]) -> list[Path]:
@@ -91,21 +81,10 @@ def _read_object(path: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"there is no folder at {path.parent}")
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing: {_IF_MISSING[path.name]}")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path}: a label file may be at most {MAX_FILE_BYTES // 2**20} MiB")
-    try:
-        contents = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: cannot be read as JSON ({error})") from error
+    contents = read_json(path, MAX_FILE_BYTES)
     if not isinstance(contents, dict):
         raise ValueError(f"{path}: expected a JSON object, got {type(contents).__name__}")
     return contents
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(entries := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
-    return entries
 
 
 def _names(path: Path, contents: dict[str, Any], split: str) -> list[str]:
