@@ -13,6 +13,7 @@ SUITES = {
     "attention": "attention",
     "backbone": "backbone",
     "crop": "crop",
+    "sampnet": "sampnet",
 }
 
 

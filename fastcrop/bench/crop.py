@@ -3,22 +3,19 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 
 from fastcrop.bench.case import Settings
 from fastcrop.bench.job import Job
-from fastcrop.cli import main
+from fastcrop.bench.photo_jobs import run_command, write_photos
 from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose
 from fastcrop.training.photos import square_pixels
 from fastcrop.training.saliency import spectral_saliency
@@ -37,7 +34,7 @@ def cases(settings: Settings) -> Iterator[Job]:
         finders["smartcrop"] = _smartcrop
     with TemporaryDirectory() as scratch:
         folder, out = Path(scratch, "photos"), Path(scratch, "crops")
-        paths = _write_photos(folder, count)
+        paths = write_photos(folder, count, _SIZE)
         megabytes = sum(path.stat().st_size for path in paths) / count / 1e6
         crop = ["crop", "--device", settings.device.type]
 
@@ -48,37 +45,15 @@ def cases(settings: Settings) -> Iterator[Job]:
             ("Folder, --json", ["--json"], None),
             ("Folder, saved", ["--out", str(out), "--overwrite"], out),
         ]:
-            ours = partial(_command, [*crop, str(folder), *options])
+            ours = partial(run_command, [*crop, str(folder), *options])
             peers = {peer: partial(_one_at_a_time, make, paths, target) for peer, make in finders.items()}
             remark = partial("{} JPEGs of {}x{}, {:.1f} MB each".format, count, *_SIZE, megabytes)
             yield Job(name, count, "photos", ours, peers, warm_up=not settings.quick, remark=remark)
 
 
-def _write_photos(folder: Path, count: int) -> list[Path]:
-    """Noise with a photograph's detail at every scale, so that it costs as much to decode."""
-    random, photo = np.random.default_rng(0), Image.new("RGB", (1, 1), "grey")
-    for shrink, contrast, colours in (252, 70, 3), (42, 30, 3), (7, 16, 1), (2, 9, 1), (1, 4, 1):
-        width, height = (side // shrink for side in _SIZE)
-        detail = random.integers(-contrast, contrast + 1, (height, width, colours), dtype=np.int16)
-        enlarged = np.asarray(photo.resize((width, height), Image.Resampling.BICUBIC))
-        photo = Image.fromarray((enlarged + detail).clip(0, 255).astype(np.uint8))
-    folder.mkdir()
-    paths = [folder / f"{index:02}.jpg" for index in range(count)]
-    photo.save(paths[0], quality=93)
-    for path in paths[1:]:
-        path.write_bytes(paths[0].read_bytes())
-    return paths
-
-
 def _launch(command: list[str]) -> None:
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise RuntimeError(done.stderr)
-
-
-def _command(arguments: list[str]) -> None:
-    with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
-        if main(arguments):
-            raise RuntimeError(errors.getvalue())
 
 
 def _one_at_a_time(make_finder: Callable[[], Finder], paths: list[Path], out: Path | None) -> None:

@@ -11,8 +11,8 @@ from fastcrop.training.cropping.choosing import Crop
 from fastcrop.training.cropping.proposals import Proposals
 from fastcrop.training.photos import Source, read_reduced
 from fastcrop.training.photos.heat import heat_overlay
+from fastcrop.training.photos.panels import PANEL, panel_of, side_by_side
 
-_PANEL, _NARROWEST, _CAPTION, _GAP = 640, 320, 28, 8
 _COLOURS = ("#ffe119", "#42d4f4", "#f032e6", "#3cb44b", "#f58231", "#ffffff")
 _COVERAGE_CELLS = 64
 
@@ -35,17 +35,10 @@ def heat_of(proposals: Proposals, prior_name: str, saliency: Tensor | None) -> H
 
 
 def draw_preview(source: Source, crops: Sequence[Crop], heat: Heat) -> Image.Image:
-    photo, (width, height) = read_reduced(source, _PANEL // 4)
-    scale = _PANEL / max(width, height)
-    photo = photo.resize((max(round(width * scale), 1), max(round(height * scale), 1)))
-    panels = {"Crops: rank and score": _with_boxes(photo, crops, scale)}
-    panels[heat.label] = heat_overlay(photo, heat.weights)
-    step = max(photo.width, _NARROWEST) + _GAP
-    sheet = Image.new("RGB", (2 * step - _GAP, photo.height + _CAPTION), "#202020")
-    for index, (caption, panel) in enumerate(panels.items()):
-        sheet.paste(panel, (index * step, _CAPTION))
-        ImageDraw.Draw(sheet).text((index * step + 4, 4), caption, "white", ImageFont.load_default(16))
-    return sheet
+    photo, (width, height) = read_reduced(source, PANEL // 4)
+    photo = panel_of(photo)
+    boxes = _with_boxes(photo, crops, PANEL / max(width, height))
+    return side_by_side({"Crops: rank and score": boxes, heat.label: heat_overlay(photo, heat.weights)})
 
 
 def _with_boxes(photo: Image.Image, crops: Sequence[Crop], scale: float) -> Image.Image:

@@ -1,0 +1,32 @@
+"""What the jobs over photographs share: files to read, and a command to run on them."""
+
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageChops
+
+from fastcrop.cli import main
+
+
+def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
+    """Distinct JPEGs of noise with a photograph's detail at every scale, so as to cost as much to decode."""
+    random, photo = np.random.default_rng(0), Image.new("RGB", (1, 1), "grey")
+    for shrink, contrast, colours in (252, 70, 3), (42, 30, 3), (7, 16, 1), (2, 9, 1), (1, 4, 1):
+        width, height = (max(side // shrink, 1) for side in size)
+        detail = random.integers(-contrast, contrast + 1, (height, width, colours), dtype=np.int16)
+        enlarged = np.asarray(photo.resize((width, height), Image.Resampling.BICUBIC))
+        photo = Image.fromarray((enlarged + detail).clip(0, 255).astype(np.uint8))
+    folder.mkdir(parents=True)
+    paths = [folder / f"{index:04}.jpg" for index in range(count)]
+    for index, path in enumerate(paths):
+        ImageChops.offset(photo, *divmod(index, photo.height)).save(path, quality=93)
+    return paths
+
+
+def run_command(arguments: list[str]) -> None:
+    """In this process, with its output dropped."""
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
+        if main(arguments):
+            raise RuntimeError(errors.getvalue())
