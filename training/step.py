@@ -2,9 +2,9 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastcrop.training import processes
 from fastcrop.training.batches import Work
 from fastcrop.training.cuda_graph import GraphedStep
-from fastcrop.training.devices import mixed_precision, seed_generator
+from fastcrop.training.devices import seed_generator
 from fastcrop.training.learner import Learner
 from fastcrop.training.recipe import Batch, Recipe
 from fastcrop.training.speedups import Speedups
@@ -24,33 +24,44 @@ STEPS_WORTH_COMPILING = {"cpu": math.inf, "cuda": 1000}
 class Objective(nn.Module):
     """A recipe's losses as a module, which is what DistributedDataParallel wraps."""
 
-    def __init__(self, recipe: Recipe, model: nn.Module, batch_size: int, *, bf16: bool) -> None:
+    def __init__(self, recipe: Recipe, model: nn.Module, batch_size: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.recipe, self.model, self.batch_size, self.bf16 = recipe, model, batch_size, bf16
-        self.compiled: Callable[[Any, Batch], Batch] | None = None
+        self.recipe, self.model, self.batch_size = recipe, model, batch_size
+        self.bf16 = dtype == torch.bfloat16
+        self.compiled: Callable[[Batch], Batch] | None = None
 
     def is_full(self, batch: Batch) -> bool:
         """An epoch's short last batch is not worth compiling for, and padding would sway batch norm."""
         return len(batch["random"]) == self.batch_size
 
     def forward(self, batch: Batch) -> Batch:
-        losses = self.compiled if self.compiled and self.is_full(batch) else self.recipe.losses
-        with mixed_precision(batch["random"].device, enabled=self.bf16):
-            return losses(self.model, batch)
+        return self.compiled(batch) if self.compiled and self.is_full(batch) else self.losses(batch)
+
+    def losses(self, batch: Batch) -> Batch:
+        # Inside what is compiled: around it, autocast would be applied to the backward pass as well.
+        with torch.autocast(batch["random"].device.type, torch.bfloat16, enabled=self.bf16):
+            return self.recipe.losses(self.model, batch)
 
 
 class Step:
     def __init__(
-        self, recipe: Recipe, learner: Learner, speedups: Speedups, say: Callable[[str], None]
+        self,
+        recipe: Recipe,
+        learner: Learner,
+        speedups: Speedups,
+        dtype: torch.dtype,
+        say: Callable[[str], None],
     ) -> None:
         self.learner, self.speedups, self._say = learner, speedups, say
-        self.objective = Objective(recipe, learner.model, learner.schedule.batch_size, bf16=speedups.bf16)
+        self.objective = Objective(recipe, learner.model, learner.schedule.batch_size, dtype)
         self._tried_compiling = False
         self.graphed: GraphedStep | None = None
         self._shared: DistributedDataParallel | None = None
         if processes.count() > 1:
             self._shared = DistributedDataParallel(self.objective)
             self._shared.broadcast_buffers = False  # only validation needs them to agree
+            # A depthwise kernel's gradient differs in the stride of an axis of size 1, which means nothing.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         elif learner.device.type == "cuda" and speedups.cuda_graph and speedups.fused_optimizer:
             self.graphed = GraphedStep(self.update, learner.device, say)
 
@@ -59,10 +70,8 @@ class Step:
         learner, schedule = self.learner, self.learner.schedule
         seed_generator(learner.device, schedule.step_seed(number, processes.rank()))
         learner.set_step(number, rate_factor)
-        if (
-            self.graphed is not None
-            and sum(map(self.objective.is_full, work.passes)) == schedule.accumulation
-        ):
+        full_passes = sum(map(self.objective.is_full, work.passes))
+        if self.graphed is not None and full_passes == schedule.accumulation:
             return self.graphed(work.passes)
         return self.update(work.passes, weight=0.0 if work.idle else 1.0)
 
@@ -93,7 +102,7 @@ class Step:
             return 0.0
         self._say("Compiling the step.")
         self._tried_compiling, started = True, time.perf_counter()
-        self.objective.compiled = torch.compile(self.objective.recipe.losses, dynamic=False)
+        self.objective.compiled = torch.compile(self.objective.losses, dynamic=False)
         self.learner.begin()
         try:  # each pass compiles on first use, so rehearse both here, where a failure loses nothing
             self._backward(work.passes[0], 1.0, exchange=False)

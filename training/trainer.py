@@ -74,7 +74,7 @@ class Trainer:
         self.position, state = processes.from_first(self.folder.read)
         if state:
             self.learner.restore(state, self.folder.checkpoint)
-        self.step = Step(recipe, self.learner, speedups, self.display.say)
+        self.step = Step(recipe, self.learner, speedups, dtype, self.display.say)
 
         self.display.say("Reading the data.")
         self.data, self.validation = recipe.load("train"), recipe.load("val")

@@ -1,5 +1,6 @@
 """A step can be compiled and captured: nothing in it involves the host."""
 
+import math
 import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastcrop.cli.recipes import RECIPES
-from fastcrop.training import cuda_graph, step
+from fastcrop.training import create_model, cuda_graph, devices, save_model, step, trainer
 from fastcrop.training.batches import Batches
+from fastcrop.training.evaluation import evaluate
 from fastcrop.training.options import configure
 from tests.training.aescrop_samples import make_coco, make_kupcp
 from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
@@ -24,6 +26,12 @@ from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
 AVERAGED = replace(SCHEDULE, average_decay=0.9)
 BACKBONE = TINY_BACKBONE | {"depths": (1,)}  # tracing takes time in proportion
 DETECTOR = TINY_AESCROP | {"backbone": BACKBONE, "layers": 1, "prior": "none"}
+CLASSIFIER = "classifier.safetensors"
+
+
+def make_crops(root):
+    make_gaic(root, train=5, val=1)
+    save_model(create_model("vmamba", **BACKBONE, num_classes=9), root / CLASSIFIER)
 
 
 def make_detections(root):
@@ -31,20 +39,20 @@ def make_detections(root):
     boxes = [[{"category_id": 1, "bbox": [5, 5, 30, 20]}], [], [], [], []]
     for split in ("train", "val"):
         make_coco(root / f"{split}2017", root / f"instances_{split}2017.json", boxes)
-    return root
 
 
 TASKS = {
-    "aescrop": (partial(make_gaic, train=5, val=1), DETECTOR | {"prior": "saliency", "flips": True}),
+    "aescrop": (make_crops, DETECTOR | {"prior": "mcab", "flips": True, "classifier_weights": CLASSIFIER}),
     "composition": (make_kupcp, {"image_size": 24, "backbone": BACKBONE}),
     "detection": (make_detections, DETECTOR),
-    "sampnet": (make_cadb, TINY_SAMPNET | {"backbone": BACKBONE, "from_scratch": True}),
+    "sampnet": (make_cadb, TINY_SAMPNET | {"backbone": "resnet18", "from_scratch": True}),
 }
 
 
 def registered(name, root):
     (make, flags), (kind, presets) = TASKS[name], RECIPES[name].load()
     make(root)
+    flags = {flag: root / value if value == CLASSIFIER else value for flag, value in flags.items()}
     return configure(kind, root, presets["paper"], None, flags)[0]
 
 
@@ -83,7 +91,9 @@ class Recording(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_step_has_no_graph_break_and_no_host_read(name, tmp_path):
+def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
+    for module in (devices, trainer):  # as on a GPU
+        monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
     run = start(registered(name, tmp_path), tmp_path / "run", AVERAGED)
     first, second = Batches(run.data, AVERAGED, run.recipe.draws, run.device, run.speedups).of(range(2))
     run.step.update(first.passes)
@@ -95,10 +105,13 @@ def test_step_has_no_graph_break_and_no_host_read(name, tmp_path):
 
     graphs = []
     torch.compiler.reset()
-    losses = torch.compile(run.recipe.losses, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    losses = torch.compile(
+        run.step.objective.losses, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
     for work in (first, second):
-        losses(run.model, work.passes[0])
+        losses(work.passes[0])
     assert len(graphs) == 1
+    assert math.isfinite(evaluate(run.recipe, run.model, run.validation)[run.recipe.monitor])
 
 
 @pytest.mark.parametrize(
