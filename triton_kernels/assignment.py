@@ -16,6 +16,7 @@ from fastcrop.triton_kernels.common import steps
 
 NOBODY = tl.constexpr(-1)
 FAR = tl.constexpr(float("inf"))
+MAX_QUERIES = 4096  # more would not fit in a program's registers
 
 
 @triton.jit
@@ -71,7 +72,7 @@ def _admit(
     return owner, paid, price + tl.minimum(distance - shortest, 0)
 
 
-@triton.jit(do_not_specialize=["Q", "T"])
+@triton.jit(do_not_specialize=["Q", "T"], do_not_specialize_on_alignment=["valid_ptr"])
 def assign_targets(
     cost_ptr: tl.tensor,
     valid_ptr: tl.tensor,
@@ -92,10 +93,16 @@ def assign_targets(
     tl.store(matches_ptr + problem * Q + lane, owner, (lane < Q) & (owner != NOBODY))
 
 
+def choose_warps(lanes: int) -> int:
+    """As few as hold the lanes in registers: one warp reduces by shuffles alone."""
+    return max(lanes // 256, 1)
+
+
 def forward(cost: Tensor, valid: Tensor, matches: Tensor) -> None:
     problems, Q, T = cost.shape
+    if Q > MAX_QUERIES:
+        raise NotImplementedError(f"the Triton kernel takes up to {MAX_QUERIES} queries, got {Q}")
     lanes = max(32, triton.next_power_of_2(Q))
-    warps = min(max(lanes // 256, 1), 16)  # one warp reduces by shuffles alone
     assign_targets[(problems,)](
-        cost.mT.contiguous(), valid.contiguous(), matches, Q, T, LANES=lanes, num_warps=warps
+        cost.mT.contiguous(), valid.contiguous(), matches, Q, T, LANES=lanes, num_warps=choose_warps(lanes)
     )

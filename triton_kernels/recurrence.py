@@ -1,9 +1,19 @@
 """What the two scans share: the step size, and chaining the summaries of pieces of a sequence."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import LOG2_E
+
+
+class Carry(NamedTuple):
+    """The configuration of a kernel that calls `chain`."""
+
+    lanes: int  # states in a program
+    batched: int  # summaries loaded at once
+    warps: int
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
-from fastcrop.ops.assignment import UNMATCHED, assign, is_capturable
+from fastcrop.ops.assignment import UNMATCHED, assign
 from fastcrop.ops.assignment.operator import NOT_FINITE_COST
 
 both_backends = pytest.mark.parametrize(
@@ -61,6 +61,14 @@ def test_padding_is_skipped_and_shared_by_the_layers(backend, device):
     assert assign(cost, valid, backend=backend).tolist() == [expected] * 2
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("backend", ["triton"])
+def test_triton_declines_more_queries_than_its_registers_hold(backend, device):
+    cost = torch.zeros(4097, 1, device=device)
+    with pytest.raises(NotImplementedError, match="4096 queries"):
+        assign(cost, cost[0] == 0, backend=backend)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 0), (2, 0, 3), (0, 2, 3)])
 def test_empty_problems(shape):
     matches = assign(torch.zeros(shape), torch.ones(shape[-1], dtype=torch.bool))
@@ -78,7 +86,6 @@ def test_is_a_well_formed_operator_that_traces():
     torch.library.opcheck(torch.ops.fastcrop.assign.default, (cost, valid.expand(2, 3, 5), None))
     traced = torch.compile(assign, fullgraph=True, backend="eager")
     assert torch.equal(traced(cost.requires_grad_(), valid), assign(cost, valid))
-    assert not is_capturable(cost.device)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +93,7 @@ def test_is_a_well_formed_operator_that_traces():
     [
         (torch.zeros(3), torch.ones(3).bool(), "cost must have shape"),
         (torch.zeros(2, 3), torch.ones(3), "valid must be a bool tensor"),
+        (torch.zeros(2, 3), [True] * 3, "valid must be a bool tensor"),
         (torch.zeros(2, 3), torch.ones(2).bool(), r"valid must broadcast to \(3,\)"),
         (torch.zeros(2, 3), torch.ones(2, 3).bool(), "valid must broadcast"),
     ],
@@ -98,16 +106,24 @@ def test_bad_argument_is_named(cost, valid, message):
 @pytest.mark.gpu
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", COSTS)
-@pytest.mark.parametrize(("queries", "targets"), [(90, 37), (90, 93), (90, 3000), (900, 100)])
+@pytest.mark.parametrize(("queries", "targets"), [(90, 37), (90, 93), (90, 3000), (900, 100), (4096, 9)])
 def test_training_sizes_on_a_gpu(kind, queries, targets):
     assert_optimal(COSTS[kind](12, queries, targets), torch.rand(12, targets) < 0.99, "triton", "cuda")
 
 
 @pytest.mark.gpu
 @pytest.mark.triton
+@pytest.mark.parametrize("queries", [90, 900], ids=["one warp", "four warps"])
+def test_ties_break_the_same_way_every_time(queries):
+    cost, valid = COSTS["ties"](300, queries, 93).cuda(), torch.ones(93, dtype=torch.bool, device="cuda")
+    matches = torch.stack([assign(cost, valid, backend="triton") for _ in range(100)])
+    assert (matches == matches[0]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.triton
 def test_a_cuda_graph_replays_it_on_new_costs():
     cost, valid = torch.randn(6, 4, 90, 37, device="cuda"), torch.rand(4, 37, device="cuda") < 0.5
-    assert is_capturable(cost.device)
     assign(cost, valid)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         matches = assign(cost, valid)

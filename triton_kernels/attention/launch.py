@@ -1,6 +1,6 @@
 """The Triton backend of `fastcrop.biased_attention`: one launch forward and one backward."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -38,10 +38,11 @@ _BACKWARD = {
 }
 
 
-def _choose(table: dict[tuple[int, int], Tiling], q: Tensor, v: Tensor) -> Tiling:
+def choose_config(step: Literal["forward", "backward"], q: Tensor, v: Tensor) -> Tiling:
     size = max(q.shape[3], v.shape[3])
     if size > MAX_HEAD_SIZE:
         raise NotImplementedError(f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, got {size}")
+    table = _FORWARD if step == "forward" else _BACKWARD
     return table[q.element_size(), max(64, 1 << (size - 1).bit_length())]
 
 
@@ -104,7 +105,7 @@ def forward(
     is_log: bool,
     scale: float,
 ) -> None:
-    tiling = _choose(_FORWARD, q, v)
+    tiling = choose_config("forward", q, v)
     arguments = _shared_arguments(q, k, v, bias, dropout, out, stats, is_log, scale, tiling)
     attention_forward[_grid(q, tiling, q.shape[2])](**arguments)
 
@@ -125,7 +126,7 @@ def backward(
     dv: Tensor,
     needs_d_bias: bool,
 ) -> Tensor | None:
-    tiling = _choose(_BACKWARD, q, v)
+    tiling = choose_config("backward", q, v)
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     d_bias = (
         stats.new_empty(batch, heads, queries if _is_per_query(bias) else 1, keys) if needs_d_bias else None

@@ -6,7 +6,7 @@ is split, with a program for every chunk: two launches first find what enters ea
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastcrop.ops.selective_scan.arguments import CHUNK, Scan, sum_gradients
 from fastcrop.triton_kernels.common import ceil_div, disguise
+from fastcrop.triton_kernels.recurrence import Carry
 from fastcrop.triton_kernels.selective_scan.kernels import (
     scan_backward,
     scan_carry,
@@ -31,13 +32,22 @@ class Config(NamedTuple):
     warps: int
 
 
-def choose_config(backward: bool, states: int, gated: bool, align: int) -> Config:
+def choose_config(step: Literal["forward", "backward"], states: int, gated: bool, align: int) -> Config:
     """From the compiler's counts rather than timings. Unaligned backward passes run short of registers."""
-    if backward and align == 1 and gated:
+    if step == "backward" and align == 1 and gated:
         return Config(16, warps=4)
-    if backward and align == 1 and states == 1:
+    if step == "backward" and align == 1 and states == 1:
         return Config(8, warps=1)
     return Config(32, warps=4)
+
+
+def choose_carry() -> Carry:
+    return Carry(32, 16, warps=1)
+
+
+def choose_split(warps: int, chunks: int) -> bool:
+    """Whether a pass that would launch so many `warps` gets a program for every chunk."""
+    return warps < FULL_GPU and chunks > 4
 
 
 class Plan(NamedTuple):
@@ -67,7 +77,7 @@ def _plan(scan: Scan, softplus: bool, dy: Tensor | None = None) -> Plan:
     }
     align = math.gcd(8, length, *(stride for outer in strides.values() for stride in outer))
     align = 1 if align == 2 else align  # one variant fewer to compile
-    block, warps = choose_config(dy is not None, states, scan.z is not None, align)
+    block, warps = choose_config("forward" if dy is None else "backward", states, scan.z is not None, align)
     block = min(block, max(4, triton.next_power_of_2(dim // groups)))  # a warp takes four channels at once
     arguments: dict[str, Any] = {
         name: (sequences[name], *(disguise(s // align) for s in outer)) for name, outer in strides.items()
@@ -84,10 +94,6 @@ def _plan(scan: Scan, softplus: bool, dy: Tensor | None = None) -> Plan:
     )
 
 
-def _should_split(plan: Plan, chunks: int) -> bool:
-    return plan.programs * plan.warps < FULL_GPU and chunks > 4
-
-
 def _find_what_enters(plan: Plan, entering: Tensor) -> None:
     """Fills `entering` with each chunk's state or, if the plan has dy, its adjoint."""
     batch, dim, chunks, states = entering.shape
@@ -95,7 +101,8 @@ def _find_what_enters(plan: Plan, entering: Tensor) -> None:
     scan_summarize[(plan.programs * chunks,)](
         plan.scan, plan.dy, spans, entering, *plan.shape, 1, plan.sizes, num_warps=plan.warps
     )
-    scan_carry[(ceil_div(batch * dim * states, 32),)](
+    lanes, batched, warps = choose_carry()
+    scan_carry[(ceil_div(batch * dim * states, lanes),)](
         plan.scan.A,
         spans,
         entering,
@@ -104,9 +111,9 @@ def _find_what_enters(plan: Plan, entering: Tensor) -> None:
         chunks,
         N=states,
         WAY=1 if plan.dy is None else -1,
-        LANES=32,
-        BATCHED=16,
-        num_warps=1,
+        LANES=lanes,
+        BATCHED=batched,
+        num_warps=warps,
     )
 
 
@@ -114,7 +121,7 @@ def forward(
     _: Tensor, scan: Scan, softplus: bool, y: Tensor, last_state: Tensor, checkpoints: Tensor
 ) -> None:
     plan, chunks = _plan(scan, softplus), checkpoints.shape[2]
-    if split := _should_split(plan, chunks):
+    if split := choose_split(plan.programs * plan.warps, chunks):
         _find_what_enters(plan, checkpoints)
     scan_forward[(plan.programs * (chunks if split else 1),)](
         plan.scan, y, last_state, checkpoints, *plan.shape, int(split), plan.sizes, num_warps=plan.warps
@@ -126,7 +133,7 @@ def backward(
 ) -> Scan:
     plan, (batch, dim, chunks, states) = _plan(scan, softplus, dy), checkpoints.shape
     adjoints = torch.empty_like(checkpoints)
-    if split := d_last_state is None and _should_split(plan, chunks):
+    if split := d_last_state is None and choose_split(plan.programs * plan.warps, chunks):
         _find_what_enters(plan, adjoints)
     elif d_last_state is not None:
         adjoints[:, :, -1] = d_last_state

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcrop.triton_kernels.common import ceil_div
+from fastcrop.triton_kernels.recurrence import Carry
 from fastcrop.triton_kernels.ss2d.backward import Buffers, ss2d_backward
 from fastcrop.triton_kernels.ss2d.carry import ss2d_carry, ss2d_summarize
 from fastcrop.triton_kernels.ss2d.forward import ss2d_forward
@@ -44,6 +45,11 @@ def choose_config(kernel: Kernel, channels: int, rank: int, states: int, dtype: 
     if half:
         return Config(64, 1, warps=4, stages=2) if channels % 64 == 0 else Config(32, 1, warps=2, stages=2)
     return Config(32, 1, warps=4, stages=2)
+
+
+def choose_carry(states: int) -> Carry:
+    """With one state there are few lanes to fill the GPU, so each keeps more loads in flight."""
+    return Carry(32, 32, warps=1) if states == 1 else Carry(256, 8, warps=2)
 
 
 @cache
@@ -81,8 +87,7 @@ def _entering_segments(inputs: Inputs, dy: Tensor | None = None) -> tuple[Tensor
     grid = (pairs * 4 * sizes.GROUPS.value,)
     ss2d_summarize[grid](inputs, dy, spans, states, adjoints, H, W, sizes, num_warps=warps)
 
-    # With one state there are few lanes to fill the GPU, so each keeps more loads in flight.
-    lanes, batched, warps = (32, 32, 1) if N == 1 else (256, 8, 2)
+    lanes, batched, warps = choose_carry(N)
     ss2d_carry[batch * 4 * ceil_div(N * D, lanes), 1 if dy is None else 2](
         inputs.A_logs, spans, states, adjoints, H, W, D=D, N=N, LANES=lanes, BATCHED=batched, num_warps=warps
     )

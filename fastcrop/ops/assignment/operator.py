@@ -34,6 +34,8 @@ def assign(cost: Tensor, valid: Tensor, *, backend: str | None = None) -> Tensor
     check_tensor("cost", cost)
     if cost.ndim < 2:
         raise ValueError(f"cost must have shape (..., queries, targets), got {tuple(cost.shape)}")
+    if not isinstance(valid, Tensor):
+        raise TypeError(f"valid must be a bool tensor, got {type(valid).__name__}")
     if valid.dtype != torch.bool or valid.device != cost.device:
         raise TypeError(f"valid must be a bool tensor on {cost.device}, got {valid.dtype} on {valid.device}")
     shape = (*cost.shape[:-2], cost.shape[-1])
@@ -41,15 +43,6 @@ def assign(cost: Tensor, valid: Tensor, *, backend: str | None = None) -> Tensor
     if valid.ndim > len(shape) or any(given not in (1, wanted) for given, wanted in sizes):
         raise ValueError(f"valid must broadcast to {shape}, got {tuple(valid.shape)}")
     return _operator(cost.detach(), valid.expand(shape), backend)
-
-
-def is_capturable(device: torch.device) -> bool:
-    """Whether `assign` stays on `device`, so that a CUDA graph can hold it. Ask before capturing."""
-    if device.type != "cuda":
-        return False
-    probe = torch.zeros(1, 1, device=device)
-    assign(probe, probe[0] == 0)  # a backend that cannot run is only known once it has been tried
-    return backends.in_use(device, probe.dtype) == "triton"
 
 
 def _assign(cost: Tensor, valid: Tensor, backend: str | None) -> Tensor:
