@@ -26,7 +26,8 @@ def configure(
     A preset is a model's configuration, a schedule, and optionally a dict of the recipe's settings.
     A flag that is not None replaces the field of its name in any of the three.
     """
-    config, schedule, settings = (*preset, {})[:3]
+    config, schedule, *others = preset
+    settings: dict[str, Any] = dict(*others)
     if file is not None:
         options, saved_by_a_run = _read(file)
         if saved_by_a_run:  # what it lacks did not exist yet, and a field's default is how things were then

@@ -13,4 +13,4 @@ def draw_boxes(pixels: Tensor, **corners_by_colour: Tensor) -> Tensor:
         for picture, boxes in zip(pictures, corners, strict=True):
             for box in (boxes.nan_to_num() * (torch.tensor(picture.size * 2) - 1)).tolist():
                 ImageDraw.Draw(picture).rectangle(box, outline=colour, width=1 + picture.width // 256)
-    return torch.from_numpy(np.stack(pictures))
+    return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures]))

@@ -25,7 +25,7 @@ def join(device: torch.device) -> None:
         torch.cuda.set_device(device)
     # With Gloo beside NCCL, the hosts can agree on something without waiting for their GPUs.
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def count() -> int:
