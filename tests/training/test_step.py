@@ -96,12 +96,12 @@ def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
     run = start(registered(name, tmp_path), tmp_path / "run", AVERAGED)
     first, second = Batches(run.data, AVERAGED, run.recipe.draws, run.device, run.speedups).of(range(2))
-    run.step.update(first.passes)
+    assert run.step.update(first.passes)["loss"].isfinite()
+    # DistributedDataParallel waits for every parameter's gradient, and detection's batch has no object.
+    assert [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None] == []
     with NoHostMethods(), Recording():
         figures = run.step.update(second.passes)
     assert figures["loss"].isfinite()
-    # DistributedDataParallel waits for every parameter's gradient, even from a batch without targets.
-    assert [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None] == []
 
     graphs = []
     torch.compiler.reset()
