@@ -13,6 +13,7 @@ SUITES = {
     "attention": "attention",
     "backbone": "backbone",
     "crop": "crop",
+    "training": "training",
     "sampnet": "sampnet",
 }
 

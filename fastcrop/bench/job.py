@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from fastcrop.bench.case import Settings, first_line
@@ -9,14 +10,17 @@ from fastcrop.bench.timing import Work, wall_seconds
 
 _RUNS, _BUDGET_SECONDS = 5, 10
 
+# A context sets its work up untimed, and lets go of its memory before the next contender runs.
+Runner = Work | AbstractContextManager[Work]
+
 
 @dataclass(frozen=True)
 class Job:
     name: str
     count: int  # how many units one run of each contender does
     unit: str  # plural: "photos", "images"
-    ours: Work
-    peers: Mapping[str, Work] = field(default_factory=dict)
+    ours: Runner
+    peers: Mapping[str, Runner] = field(default_factory=dict)
     warm_up: bool = True  # one untimed run of each contender first
     remark: Callable[[], str] | None = None  # asked after all have run
 
@@ -51,10 +55,11 @@ def run_job(job: Job, settings: Settings) -> JobResult:
     return result
 
 
-def _median_seconds(work: Work, warm_up: bool, settings: Settings) -> float:
-    if warm_up:
-        work()
+def _median_seconds(runner: Runner, warm_up: bool, settings: Settings) -> float:
     times: list[float] = []
-    while len(times) < (1 if settings.quick else _RUNS) and sum(times) < _BUDGET_SECONDS:
-        times.append(wall_seconds(work, settings.device))
+    with runner if isinstance(runner, AbstractContextManager) else nullcontext(runner) as work:
+        if warm_up:
+            work()
+        while len(times) < (1 if settings.quick else _RUNS) and sum(times) < _BUDGET_SECONDS:
+            times.append(wall_seconds(work, settings.device))
     return statistics.median(times)

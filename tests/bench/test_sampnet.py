@@ -3,9 +3,10 @@ import torch
 
 from fastcrop.bench import sampnet, sampnet_peer
 from fastcrop.bench.case import Settings
+from fastcrop.bench.epoch import trainer_epoch
 from fastcrop.training import Scorer, create_model
 from fastcrop.training.sampnet.network import SAMPNetConfig
-from fastcrop.training.sampnet.presets import PRESETS, Preset
+from fastcrop.training.sampnet.presets import PRESETS
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 from fastcrop.training.speedups import Speedups
 from tests.golden import fill
@@ -16,7 +17,6 @@ SETTINGS = Settings(torch.device("cpu"), torch.float32, quick=True)
 
 def test_each_timed_epoch_trains_on_every_photograph(tmp_path, monkeypatch):
     monkeypatch.setattr(sampnet, "_SIZE", (60, 48))
-    monkeypatch.setitem(PRESETS, "paper", Preset(SAMPNetConfig(**TINY_SAMPNET)))
     seen, losses = [], ScoreRecipe.losses
 
     def watched(recipe, model, batch):
@@ -25,10 +25,11 @@ def test_each_timed_epoch_trains_on_every_photograph(tmp_path, monkeypatch):
 
     monkeypatch.setattr(ScoreRecipe, "losses", watched)
     sampnet._write_dataset(tmp_path / "data", 18)
-    epoch = sampnet._epoch(tmp_path / "data", tmp_path / "run", SETTINGS, Speedups())
-    for epochs in 1, 2:
-        epoch()
-        assert (len(seen), len(torch.stack(seen).unique(dim=0))) == (18 * epochs, 18)
+    recipe = ScoreRecipe(tmp_path / "data", SAMPNetConfig(**TINY_SAMPNET), from_scratch=True)
+    with trainer_epoch(recipe, PRESETS["paper"].schedule, SETTINGS.device, Speedups(), []) as epoch:
+        for epochs in 1, 2:
+            epoch()
+            assert (len(seen), len(torch.stack(seen).unique(dim=0))) == (18 * epochs, 18)
 
 
 @pytest.mark.skipif(not sampnet_peer.is_installed(), reason="needs the authors' SAMPNet folder on PYTHONPATH")

@@ -1,0 +1,76 @@
+"""An epoch of any recipe, from files to optimiser step: beside its baselines, and without each measure."""
+
+import gc
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import torch
+
+from fastcrop.bench.case import Settings
+from fastcrop.bench.job import Job, Runner
+from fastcrop.bench.timing import Work
+from fastcrop.training.devices import compute_dtype
+from fastcrop.training.display import Display
+from fastcrop.training.recipe import Recipe
+from fastcrop.training.schedule import Schedule
+from fastcrop.training.speedups import Speedups
+from fastcrop.training.trainer import Trainer
+
+_MEASURES = {"cache": "cache", "prefetch": "prefetching", "fused_optimizer": "fused optimiser"}
+_GPU_MEASURES = {"bf16": "bf16", "compile": "compiling", "cuda_graph": "CUDA graph"}
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It holds the photo cache too, so that the user's gains nothing from a benchmark."""
+    with TemporaryDirectory() as scratch, mock.patch.dict(os.environ, FASTCROP_CACHE=f"{scratch}/cache"):
+        yield Path(scratch)
+
+
+def epoch_jobs(
+    name: str,
+    recipe: Recipe,
+    schedule: Schedule,
+    settings: Settings,
+    baselines: Callable[[Settings], Mapping[str, Runner]],
+) -> Iterator[Job]:
+    """The trainer as a long run has it and, on a GPU, eager too. The baselines are given its dtype."""
+    bf16 = settings.dtype == compute_dtype(settings.device) == torch.bfloat16
+    settings = replace(settings, dtype=torch.bfloat16 if bf16 else torch.float32)
+    usual = Speedups(bf16=bf16, compile=settings.on_gpu and not settings.quick)
+    trainer = partial(trainer_epoch, recipe, schedule, settings.device)
+    job = partial(Job, count=len(recipe.load("train")), unit="photos")
+
+    measures = {} if settings.quick else _MEASURES | (_GPU_MEASURES if settings.on_gpu else {})
+    without = {
+        f"fastcrop, no {label}": trainer(replace(usual, **{measure: False}), [])
+        for measure, label in measures.items()
+        if getattr(usual, measure)
+    }
+    said = [f"{recipe.config.image_size} px, batch {schedule.batch_size}."]
+    peers = {**baselines(settings), **without}
+    yield job(name, ours=trainer(usual, said), peers=peers, remark=lambda: " ".join(said))
+    if settings.on_gpu:
+        eager = replace(usual, compile=False, cuda_graph=False)
+        yield job(f"{name}, eager", ours=trainer(eager, []), peers=baselines(settings))
+
+
+@contextmanager
+def trainer_epoch(
+    recipe: Recipe, schedule: Schedule, device: torch.device, speedups: Speedups, said: list[str]
+) -> Iterator[Work]:
+    """`said` receives what the trainer says about compiling and capturing its step."""
+    if speedups.compile:
+        torch.compiler.reset()  # past Dynamo's limit of variants it would silently run uncompiled
+    gc.collect()  # an earlier trainer is part of a cycle, and holds its memory until then
+    with mock.patch.object(Display, "say") as say, TemporaryDirectory() as out:
+        trainer = Trainer(recipe, schedule, out, device.type, speedups)
+        say.side_effect = said.append
+        yield lambda: deque(trainer.steps(trainer.position.step + trainer.epoch_steps), maxlen=0)
