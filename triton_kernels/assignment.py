@@ -16,7 +16,7 @@ from fastcrop.triton_kernels.common import steps
 
 NOBODY = tl.constexpr(-1)
 FAR = tl.constexpr(float("inf"))
-MAX_QUERIES = 4096  # more would not fit in a program's registers
+MAX_QUERIES = 2048  # more would not fit in a program's registers
 
 
 @triton.jit

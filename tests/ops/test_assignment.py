@@ -64,8 +64,8 @@ def test_padding_is_skipped_and_shared_by_the_layers(backend, device):
 @pytest.mark.triton
 @pytest.mark.parametrize("backend", ["triton"])
 def test_triton_declines_more_queries_than_its_registers_hold(backend, device):
-    cost = torch.zeros(4097, 1, device=device)
-    with pytest.raises(NotImplementedError, match="4096 queries"):
+    cost = torch.zeros(2049, 1, device=device)
+    with pytest.raises(NotImplementedError, match="2048 queries"):
         assign(cost, cost[0] == 0, backend=backend)
 
 
@@ -106,7 +106,7 @@ def test_bad_argument_is_named(cost, valid, message):
 @pytest.mark.gpu
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", COSTS)
-@pytest.mark.parametrize(("queries", "targets"), [(90, 37), (90, 93), (90, 3000), (900, 100), (4096, 9)])
+@pytest.mark.parametrize(("queries", "targets"), [(90, 37), (90, 93), (90, 3000), (900, 100), (2048, 9)])
 def test_training_sizes_on_a_gpu(kind, queries, targets):
     assert_optimal(COSTS[kind](12, queries, targets), torch.rand(12, targets) < 0.99, "triton", "cuda")
 
