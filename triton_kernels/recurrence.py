@@ -17,14 +17,14 @@ class Carry(NamedTuple):
 
 
 @triton.jit
-def softplus(z: tl.tensor, FP32: tl.constexpr) -> tuple:
+def softplus(z: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     """max(z, 0) + log1p(exp(-|z|)), and its slope.
 
     A polynomial log1p keeps the tiny steps that log(1 + e) rounds away, and spares the special-function
-    unit. Its relative error is 2e-7 for fp32, and 6e-5 for 16-bit inputs, which round by 5e-4 or more.
+    unit. Its relative error is 2e-7 if PRECISE, and otherwise 6e-5, where 16 bits round by 5e-4 or more.
     """
     e = tl.exp2(tl.abs(z) * -LOG2_E)
-    if FP32:
+    if PRECISE:
         high = ((-0.00853918483 * e + 0.0440895475) * e - 0.107681594) * e + 0.177452329
         log1p_over_e = (((high * e - 0.244954596) * e + 0.332754791) * e - 0.499974053) * e + 0.999999806
     else:

@@ -86,7 +86,7 @@ def load_step_size(scan: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> t
     if scan.delta_bias is not None:
         dt += tl.load(scan.delta_bias + tile.channel)
     if S.SOFTPLUS:
-        dt, slope = softplus(dt, scan.delta[0].dtype.element_ty == tl.float32)
+        dt, slope = softplus(dt, True)  # even in 16 bits, because A's and the bias's gradients are fp32
     inside = steps_of_chunk(chunk) < tile.length
     return tl.where(inside, dt, 0.0), tl.where(inside, slope, 0.0)
 
