@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 
 from fastcrop import flops
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
@@ -15,7 +16,10 @@ from fastcrop.ops.attention import backends, biased_attention
 
 TITLE = "Biased attention"
 
-_SHAPES = [(16, 8, 90, 256), (1, 8, 90, 256), (2, 8, 900, 4096)]  # batch, heads, queries, keys
+Row = tuple[int, int, int, int, bool]  # batch, heads, queries, keys, and whether backward is run too
+
+_SHAPES = [(16, 8, 90, 256), (1, 8, 90, 256), (2, 8, 900, 4096)]
+_GPU_SHAPES = [(128, 8, 90, 240)]
 _SIZE, _VALUE_SIZE = 64, 32
 
 
@@ -29,9 +33,15 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, prior: Tensor, backend: SDPBackend, p
         return F.scaled_dot_product_attention(q, k, v, bias)
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, prior: Tensor) -> Tensor:
-    from torch.nn.attention.flex_attention import flex_attention
+def _folded(q: Tensor, k: Tensor, v: Tensor, prior: Tensor) -> Tensor:
+    """The GPU's flash kernel takes no bias, so that rides in a column of k; 8 is its unit of size."""
+    bias = (prior.log() * _SIZE**0.5 / 8).to(k.dtype)[:, None, :, None].expand(*k.shape[:3], 8)
+    q, k, v = F.pad(q, (0, 8), value=1), torch.cat([k, bias], 3), F.pad(v, (0, _SIZE + 8 - _VALUE_SIZE))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, scale=_SIZE**-0.5)[..., :_VALUE_SIZE]
 
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, prior: Tensor) -> Tensor:
     bias = prior.log()
     output = flex_attention(q, k, v, lambda score, image, head, query, key: score + bias[image, key])
     assert isinstance(output, Tensor)
@@ -44,30 +54,37 @@ def _peers(settings: Settings) -> dict[str, Callable[..., Tensor]]:
         return {**peers, "SDPA flash": partial(_sdpa, backend=SDPBackend.FLASH_ATTENTION, pad_v=True)}
     peers["SDPA efficient"] = partial(_sdpa, backend=SDPBackend.EFFICIENT_ATTENTION)
     peers["SDPA cuDNN"] = partial(_sdpa, backend=SDPBackend.CUDNN_ATTENTION)
+    peers["SDPA flash, folded"] = _folded
     if not settings.quick:
-        peers["FlexAttention"] = torch.compile(_flex, dynamic=False)
+        torch.compiler.reset()  # past Dynamo's limit of shapes it would silently run uncompiled
+        peers["FlexAttention"] = torch.compile(_flex, dynamic=False, fullgraph=True)
     return peers
 
 
+def rows(settings: Settings) -> list[Row]:
+    shapes = _SHAPES[:1] if settings.quick else _SHAPES + _GPU_SHAPES * settings.on_gpu
+    return [(*shape, backward) for shape in shapes for backward in (False, True)]
+
+
 def cases(settings: Settings) -> Iterator[Case]:
-    for batch, heads, queries, keys in _SHAPES[:1] if settings.quick else _SHAPES:
-        for backward in (False, True):
-            inputs = attention_inputs(
-                batch, heads, queries, keys, _SIZE, _VALUE_SIZE, dtype=settings.dtype, device=settings.device
-            )
-            wanted = [inputs[name].requires_grad_() for name in "qkv"] if backward else []
-            contenders = {
-                name: Contender(differentiated(function, inputs, wanted, settings))
-                for name, function in {"ours": biased_attention, **_peers(settings)}.items()
-            }
-            elements = batch * heads * (queries + keys) * (_SIZE + _VALUE_SIZE)
-            yield Case(
-                f"{batch}x{heads}, {queries} on {keys}",
-                backward,
-                backends,
-                contenders.pop("ours"),
-                contenders,
-                moved_bytes=elements * settings.dtype.itemsize * (3 if backward else 1),
-                flops=flops.biased_attention(*(inputs[name].shape for name in "qkv"))
-                * (3 if backward else 1),
-            )
+    return (case(row, settings) for row in rows(settings))
+
+
+def case(row: Row, settings: Settings) -> Case:
+    batch, heads, queries, keys, backward = row
+    inputs = attention_inputs(*row[:-1], _SIZE, _VALUE_SIZE, dtype=settings.dtype, device=settings.device)
+    wanted = [inputs[name].requires_grad_() for name in "qkv"] if backward else []
+    contenders = {
+        name: Contender(differentiated(function, inputs, wanted, settings))
+        for name, function in {"ours": biased_attention, **_peers(settings)}.items()
+    }
+    elements, passes = batch * heads * (queries + keys) * (_SIZE + _VALUE_SIZE), 3 if backward else 1
+    return Case(
+        f"{batch}x{heads}, {queries} on {keys}",
+        backward,
+        backends,
+        contenders.pop("ours"),
+        contenders,
+        moved_bytes=passes * elements * settings.dtype.itemsize,
+        flops=passes * flops.biased_attention(*(inputs[name].shape for name in "qkv")),
+    )

@@ -19,41 +19,49 @@ from fastcrop.training import create_model
 TITLE = "VMamba-T"
 _VARIANT = "vmamba_tiny_s1l8"
 
+Row = tuple[int, int, bool, bool]  # batch, image size, whether backward is run too, and whether compiled
 
-def _shapes(settings: Settings) -> list[tuple[int, int, bool]]:
-    """Batch, image size, and whether backward is run too."""
-    if settings.on_gpu:
-        return [(16, 512, True)] if settings.quick else [(16, 512, False), (16, 512, True), (128, 224, True)]
-    return [(1, 512, False)] if settings.quick else [(1, 224, False), (1, 512, False), (1, 224, True)]
+
+def rows(settings: Settings) -> list[Row]:
+    if not settings.on_gpu:
+        shapes = [(1, 512, False)] if settings.quick else [(1, 224, False), (1, 512, False), (1, 224, True)]
+        return [(*shape, False) for shape in shapes]
+    if settings.quick:
+        return [(16, 512, True, False)]
+    steps = [(*shape, True, compiled) for compiled in (False, True) for shape in [(16, 512), (128, 224)]]
+    return [(16, 512, False, False), *steps]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    # Evaluation mode differs only in stochastic depth, which would keep the outputs from being compared.
-    model = create_model(_VARIANT).to(settings.device).eval()
-    original = None
-    if vmamba_peer.is_installed():
-        original = getattr(vmamba_peer.load(settings.device), _VARIANT)().to(settings.device).eval()
-        original.load_state_dict(model.state_dict())
+    return (case(row, settings) for row in rows(settings))
 
-    for batch, size, backward in _shapes(settings):
-        images = torch.randn(batch, 3, size, size, device=settings.device)
-        ours, peers = _work(model, images, backward, settings), {}
-        if original is not None:
-            replayable = vmamba_peer.has_kernel(settings.device)
-            peers[vmamba_peer.label(settings.device)] = Contender(
-                _work(original, images, backward, settings), replayable
-            )
-        passes = 3 if backward else 1
-        yield Case(
-            f"{batch}x{size}x{size}",
-            backward,
-            backends,
-            Contender(ours),
-            peers,
-            moved_bytes=images.nbytes + passes * sum(parameter.nbytes for parameter in model.parameters()),
-            flops=passes * _forward_flops(images),
-            remark=None if settings.on_gpu or backward else partial(_share_of_cores, ours),
-        )
+
+def case(row: Row, settings: Settings) -> Case:
+    (batch, size, backward, compiled), device = row, settings.device
+    # Evaluation mode differs only in stochastic depth, which would keep the outputs from being compared.
+    models = {"ours": create_model(_VARIANT).to(device).eval()}
+    if vmamba_peer.runs_on(device):
+        original = getattr(vmamba_peer.load(device), _VARIANT)().to(device).eval()
+        original.load_state_dict(models["ours"].state_dict())
+        models[vmamba_peer.label(device)] = original
+    if compiled:
+        torch.compiler.reset()  # past Dynamo's limit of shapes it would silently run uncompiled
+        for model in models.values():
+            model.compile(dynamic=False)
+
+    images, passes = torch.randn(batch, 3, size, size, device=device), 3 if backward else 1
+    works = {name: _work(model, images, backward, settings) for name, model in models.items()}
+    ours = works.pop("ours")
+    return Case(
+        f"{batch}x{size}x{size}{', compiled' * compiled}",
+        backward,
+        backends,
+        Contender(ours),
+        {name: Contender(work, replayable=settings.on_gpu) for name, work in works.items()},
+        moved_bytes=images.nbytes + passes * sum(weight.nbytes for weight in models["ours"].parameters()),
+        flops=passes * _forward_flops(images),
+        remark=None if settings.on_gpu or backward else partial(_share_of_cores, ours),
+    )
 
 
 def _work(model: nn.Module, images: Tensor, backward: bool, settings: Settings) -> Callable[[], Tensor]:

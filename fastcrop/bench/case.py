@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -24,6 +24,11 @@ class Settings:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def budget(self) -> float:
+        """Seconds for each measurement. A GPU's runs are shorter and steadier."""
+        return 0.1 if self.on_gpu else 0.25 if self.quick else 1.5
+
     def autocast(self) -> torch.autocast:
         # Its cache of cast weights cannot be captured in a CUDA graph.
         enabled = self.dtype != torch.float32
@@ -34,6 +39,7 @@ class Settings:
 class Contender:
     work: Callable[[], Tensor]  # returns the output, so that the contenders can be compared
     replayable: bool = True  # False for a Python loop over steps, whose graph would be enormous
+    environment: Mapping[str, str] = field(default_factory=dict)  # set while it is measured
 
 
 @dataclass(frozen=True)
@@ -97,8 +103,10 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
     if case.remark:
         result.notes.append(case.remark())
     fallbacks = set(case.backends.candidates(settings.device, settings.dtype)) - {result.backend, "reference"}
-    others = {f"fastcrop {name}": _on_backend(case.ours, name) for name in fallbacks} | dict(case.peers)
-    for name, peer in others.items():
+    own = {
+        f"fastcrop {name}": replace(case.ours, environment={"FASTCROP_BACKEND": name}) for name in fallbacks
+    }
+    for name, peer in {**case.peers, **own}.items():
         try:
             output, measurement = _measure(peer, settings)
         except Exception as error:
@@ -111,19 +119,16 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
     return result
 
 
-def _on_backend(contender: Contender, backend: str) -> Contender:
-    return Contender(mock.patch.dict(os.environ, FASTCROP_BACKEND=backend)(contender.work))
-
-
 def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurement]:
-    work, device, budget = contender.work, settings.device, 0.25 if settings.quick else 1.5
-    output = work()  # compiles and warms up
-    seconds = median_seconds(work, device, budget)
-    # On a CPU the profiler's records fragment the heap, and a long Python loop can exhaust the machine.
-    safe = settings.on_gpu or contender.replayable or seconds < 1
-    memory = peak_bytes(work, device) if safe else None
-    replayed = settings.on_gpu and contender.replayable
-    return output, Measurement(seconds, replay_seconds(work, device, budget) if replayed else None, memory)
+    work, device, budget = contender.work, settings.device, settings.budget
+    with mock.patch.dict(os.environ, contender.environment):
+        output = work()  # compiles and warms up
+        seconds = median_seconds(work, device, budget)
+        # On a CPU the profiler's records fragment the heap, and a long Python loop can exhaust the machine.
+        safe = settings.on_gpu or contender.replayable or seconds < 1
+        memory = peak_bytes(work, device) if safe else None
+        replay = replay_seconds(work, device, budget) if settings.on_gpu and contender.replayable else None
+    return output, Measurement(seconds, replay, memory)
 
 
 def first_line(error: Exception) -> str:

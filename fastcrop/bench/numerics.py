@@ -10,7 +10,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Norm of the difference over the norm; NaN if either holds a NaN, which fails any bound."""
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    actual, expected = actual.detach().double(), expected.detach().to(actual.device, torch.float64)
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
 
 

@@ -83,9 +83,11 @@ def legend(device: torch.device) -> Iterator[str]:
     yield "Speed-up: that peer's median time over fastcrop's. MB: peak tensor memory."
     yield "Limit: the least time that the measured limits allow, over the time taken."
     if device.type == "cuda":
-        yield "ms is under CUDA graph replay, except for peers that loop in Python."
+        yield "ms is under CUDA graph replay from a cold cache, except for peers that loop in Python."
     if not vmamba_peer.is_installed():
         yield "To add VMamba's own code, put its classification/models folder on PYTHONPATH."
+    elif not vmamba_peer.runs_on(device):
+        yield "To add VMamba's own code on a GPU, build its oflex extension."
 
 
 def _pass(result: Result) -> str:

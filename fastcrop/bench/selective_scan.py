@@ -17,15 +17,16 @@ from fastcrop.reference.selective_scan import selective_scan as reference_scan
 
 TITLE = "Selective scan"
 
-Shape = tuple[int, int, int, int, int]  # batch, dim, L, N, groups
+Row = tuple[int, int, int, int, int]  # batch, dim, L, N, groups
 
 
-def _shapes(settings: Settings) -> list[Shape]:
+def rows(settings: Settings) -> list[Row]:
     if settings.on_gpu:
         stages = [(384 << i, 3136 >> 2 * i) for i in ((0, 2) if settings.quick else range(4))]
-        batches = (16,) if settings.quick else (1, 16, 128)
+        batches = (16,) if settings.quick else (16, 1, 128)
         shapes = [(batch, dim, length, N, 4) for N in (1, 16) for batch in batches for dim, length in stages]
-        return shapes if settings.quick else [*shapes, (16, 384, 16384, 1, 4), (8, 1536, 2048, 16, 1)]
+        at_512 = [(16, 384 << i, 16384 >> 2 * i, 1, 4) for i in range(4)]
+        return shapes if settings.quick else [*shapes, *at_512, (8, 1536, 2048, 16, 1)]
     if settings.quick:
         return [(2, 384, 196, 16, 1)]
     sizes = [(1, 384, 3136), (8, 768, 196), (2, 512, 1024), (3, 200, 257)]
@@ -33,20 +34,22 @@ def _shapes(settings: Settings) -> list[Shape]:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for shape in _shapes(settings):
-        batch, dim, length, states, _ = shape
-        inputs = scan_inputs(*shape, dtype=settings.dtype, device=settings.device)
-        wanted = [tensor.requires_grad_() for tensor in inputs.values()]
-        yield Case(
-            f"{batch}x{dim}x{length}, N={states}",
-            True,
-            backends,
-            Contender(differentiated(partial(selective_scan, delta_softplus=True), inputs, wanted, settings)),
-            _cuda_peers(inputs) if settings.on_gpu else _pytorch_peers(inputs, settings),
-            moved_bytes=8 * inputs["u"].nbytes + 6 * inputs["B"].nbytes,
-            flops=3
-            * flops.selective_scan(**{name: t.shape for name, t in inputs.items()}, delta_softplus=True),
-        )
+    return (case(row, settings) for row in rows(settings))
+
+
+def case(row: Row, settings: Settings) -> Case:
+    batch, dim, length, states, _ = row
+    inputs = scan_inputs(*row, dtype=settings.dtype, device=settings.device)
+    wanted = [tensor.requires_grad_() for tensor in inputs.values()]
+    return Case(
+        f"{batch}x{dim}x{length}, N={states}",
+        True,
+        backends,
+        Contender(differentiated(partial(selective_scan, delta_softplus=True), inputs, wanted, settings)),
+        _cuda_peers(inputs) if settings.on_gpu else _pytorch_peers(inputs, settings),
+        moved_bytes=8 * inputs["u"].nbytes + 6 * inputs["B"].nbytes,
+        flops=3 * flops.selective_scan(**{name: t.shape for name, t in inputs.items()}, delta_softplus=True),
+    )
 
 
 def _optional(module: str) -> Any:

@@ -11,14 +11,16 @@ from torch.autograd.profiler import profile
 
 Work = Callable[[], object]
 
+_PAST_ANY_CACHE = 2**28  # bytes
+
 
 def median_seconds(work: Work, device: torch.device, budget: float) -> float:
     """Median wall time of work that has been warmed up, from about `budget` seconds of runs.
 
-    It runs at least three times, unless a single run takes several budgets.
+    It runs at least three times, unless a single run takes several budgets and over a second.
     """
     times = [wall_seconds(work, device)]
-    if times[0] > 4 * budget:
+    if times[0] > max(4 * budget, 1):
         return times[0]
     # Short GPU work is timed in bursts, so that waiting for the device is not what is measured.
     burst = max(1, int(2e-3 / times[0])) if device.type == "cuda" else 1
@@ -43,11 +45,27 @@ def wall_seconds(work: Work, device: torch.device, repeats: int = 1) -> float:
 
 
 def replay_seconds(work: Work, device: torch.device, budget: float) -> float:
-    """Device time alone: the work is captured in a CUDA graph, and that is replayed."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    """Median device time, by events around replays of a CUDA graph that each start with a cold cache."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        work()  # libraries set up a workspace for each stream, which must not happen in the capture
+    with torch.cuda.graph(graph, stream=stream):
         work()
-    return median_seconds(graph.replay, device, budget)
+    filler = torch.ones(_PAST_ANY_CACHE // 4, device=device)
+
+    def replay() -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        filler.sum()  # writing would leave the work a dirty cache; the host also gets ahead meanwhile
+        start.record()
+        graph.replay()
+        end.record()
+        return start, end
+
+    replay()  # the first uploads the graph
+    replays = [replay() for _ in range(min(max(int(budget / wall_seconds(replay, device)), 5), 200))]
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in replays) / 1e3
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
