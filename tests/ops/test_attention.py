@@ -304,6 +304,7 @@ def test_backward_on_another_backend_than_forward(backend, device, monkeypatch, 
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.triton
 def test_offsets_past_two_to_the_31():
     inputs = make_inputs("cuda", 1, 1, 3, 40, 16, 16, torch.float16)

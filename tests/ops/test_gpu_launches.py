@@ -44,6 +44,13 @@ def test_graph_capture(call):
     assert_all_close(captured, output_and_gradients(call, inputs, grad_output), TOLERANCE[torch.float32])
 
 
+def test_inductor(call):
+    inputs, grad_output, expected = prepared(call)
+    torch.compiler.reset()
+    actual = output_and_gradients(torch.compile(call, fullgraph=True), inputs, grad_output)
+    assert_all_close(actual, expected, TOLERANCE[torch.float32])
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device_than_the_current(call):
     _, grad_output, expected = prepared(call)

@@ -186,6 +186,7 @@ def test_full_size_layers(shape, dtype, gpu_backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("gpu_backend", ["triton", "cuda"])
 def test_offsets_past_32_bits(gpu_backend):
     if torch.cuda.mem_get_info()[0] < 48e9:
