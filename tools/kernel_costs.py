@@ -15,10 +15,12 @@ import torch
 from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.ops.attention.dropout import Dropout
 from fastcrop.ops.selective_scan.arguments import Scan
+from fastcrop.triton_kernels import assignment
 from fastcrop.triton_kernels.attention import launch as attention
 from fastcrop.triton_kernels.selective_scan import launch as selective_scan
 from fastcrop.triton_kernels.selective_scan.runs import CHUNK
 from fastcrop.triton_kernels.ss2d import launch as ss2d
+from tools.gpu_check.candidates import Candidate, candidates, trying
 from tools.offline_gpu import TARGETS, Launch, compiling_for, inner_loops, resources
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,6 +61,11 @@ def launch_attention(dtype: torch.dtype, training: bool, size: tuple[int, int, i
     attention.backward(*arguments, out, *map(torch.empty_like, (q, k, v)), training)
 
 
+def launch_assignment(queries: int, targets: int) -> None:
+    cost = torch.empty(96, queries, targets, device="meta")
+    assignment.forward(cost, cost[:, 0].bool(), cost[..., 0].long())
+
+
 def _cases(
     dtype: torch.dtype, cores: list[tuple[int, int, int]]
 ) -> Iterator[tuple[str, Callable[..., None]]]:
@@ -70,6 +77,24 @@ def _cases(
     yield "64/32 training", partial(launch_attention, dtype, True)
 
 
+def _candidate_cases(dtype: torch.dtype) -> Iterator[tuple[str, Callable[..., None]]]:
+    """The sweep's candidates, at one shape for each list of them."""
+
+    def launch(operator: str, candidate: Candidate, run: Callable[[], None]) -> None:
+        with trying(operator, candidate):
+            run()
+
+    for operator, shape, run in [
+        *(("ss2d", core, partial(launch_ss2d, dtype, *core)) for core in USUAL_CORES),
+        *(("scan", (N,), partial(launch_scan, dtype, N)) for N in (1, 16)),
+        ("attention", (), partial(launch_attention, dtype, False)),
+        ("assignment", (), partial(launch_assignment, 90, 37)),
+    ]:
+        yield f"{operator} {shape} shipped", run
+        for candidate in candidates(operator, shape):
+            yield f"{operator} {shape} {candidate}", partial(launch, operator, candidate, run)
+
+
 def _work_in_a_loop(launch: Launch) -> int:
     """What one program does in one trip."""
     named = launch.arguments
@@ -77,15 +102,17 @@ def _work_in_a_loop(launch: Launch) -> int:
         return CHUNK.value * named["S"].BLOCK.value
     if "S" in named:
         return ss2d.TILE.value * named["S"].BLOCK_D.value * named["S"].BLOCK_N.value
-    return named["LANES"] * named["BATCHED"] if "LANES" in named else named["OWN"] * named["STEP"]
+    return named["LANES"] * named.get("BATCHED", 1) if "LANES" in named else named["OWN"] * named["STEP"]
 
 
-def _cost(launch: Launch, target: str) -> dict[str, Any]:
+def _cost(launch: Launch, target: str, loops: bool) -> dict[str, Any]:
     kernel = launch.kernel
     cost = {"kernel": kernel.name, "shared": kernel.metadata.shared}
     if target.startswith("sm"):
-        per_thread = _work_in_a_loop(launch) / (32 * kernel.metadata.num_warps)
-        cost |= resources(kernel) | {"loops": [round(n / per_thread, 1) for n in inner_loops(kernel)]}
+        cost |= resources(kernel)
+        if loops:
+            per_thread = _work_in_a_loop(launch) / (32 * kernel.metadata.num_warps)
+            cost["loops"] = [round(n / per_thread, 1) for n in inner_loops(kernel)]
     return cost
 
 
@@ -94,14 +121,20 @@ def main() -> None:
     parser.add_argument("--target", choices=TARGETS, default="sm_90")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=["bf16"])
     parser.add_argument("--all-cores", action="store_true", help="every stage of every published VMamba")
+    parser.add_argument("--candidates", action="store_true", help="the configurations that the sweep tries")
+    parser.add_argument("--no-loops", action="store_true", help="skip the disassembly, which is slow")
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
     args = parser.parse_args()
+    cores, shown = ALL_CORES if args.all_cores else USUAL_CORES, set()
     for dtype in args.dtype:
-        for case, run in _cases(DTYPES[dtype], ALL_CORES if args.all_cores else USUAL_CORES):
+        for case, run in _candidate_cases(DTYPES[dtype]) if args.candidates else _cases(DTYPES[dtype], cores):
             with compiling_for(args.target) as launches:
                 run()
             for launch in launches:
-                row = {"dtype": dtype, "case": case, **_cost(launch, args.target)}
+                if args.candidates and launch.kernel.hash in shown:
+                    continue
+                shown.add(launch.kernel.hash)
+                row = {"dtype": dtype, "case": case, **_cost(launch, args.target, not args.no_loops)}
                 print(
                     json.dumps(row) if args.json else "  ".join(f"{k} {v}" for k, v in row.items()),
                     flush=True,
