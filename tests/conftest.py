@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.cuda_emulation import emulate
+from tests.interpreter import skip_idle_work
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -28,6 +29,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("triton") and not HAS_GPU:
+        skip_idle_work()
     torch.manual_seed(0)
 
 

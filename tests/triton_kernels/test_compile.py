@@ -41,7 +41,7 @@ def python(pytestconfig):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(target, dtype, python):
-    output = python("-m", "tools.kernel_costs", "--json", "--target", target, "--dtype", dtype)
+    output = python("-m", "tools.kernel_costs", "--json", "--no-loops", "--target", target, "--dtype", dtype)
     rows = [json.loads(line) for line in output.splitlines()]
     assert {row["kernel"] for row in rows} == KERNELS
     assert [row for row in rows if row["shared"] > SHARED_MEMORY[target]] == []
@@ -75,15 +75,23 @@ for size in [(2, 33, 20), (1, 1, 1), (16, 32, 32), (3, 7, 129)]:
     assert others == [first] * 3
 
 
-def test_the_assignment_compiles_once_and_stays_in_registers(python):
+def test_loops_are_counted(python):
     script = """
 import torch
-from fastcrop.triton_kernels import assignment
-from tools.offline_gpu import compiling_for, resources
+from tools.kernel_costs import _cost, compiling_for, launch_attention
+with compiling_for("sm_90") as launches:
+    launch_attention(torch.bfloat16, False)
+print(*(len(_cost(launch, "sm_90", True)["loops"]) for launch in launches))
+"""
+    assert python("-c", script).split() == ["1", "2"]
+
+
+def test_the_assignment_compiles_once_and_stays_in_registers(python):
+    script = """
+from tools.kernel_costs import compiling_for, launch_assignment, resources
 for target, Q, T in [("gfx942", 90, 37), ("sm_90", 90, 1), ("sm_90", 96, 3000)]:
-    cost = torch.empty(96, Q, T, device="meta")
     with compiling_for(target) as launches:
-        assignment.forward(cost, cost[:, 0].bool(), cost[..., 0].long())
+        launch_assignment(Q, T)
     if target == "sm_90":
         kernel = launches[0].kernel
         print(kernel.hash, kernel.metadata.shared, resources(kernel)["spilled"])
