@@ -4,10 +4,10 @@ import importlib
 from types import ModuleType
 
 
-def import_extra(module: str) -> ModuleType:
+def import_extra(module: str, extra: str = "train") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"this needs the train extra: pip install '.[train]' in a checkout ({error})"
+            f"this needs the {extra} extra: pip install '.[{extra}]' in a checkout ({error})"
         ) from error

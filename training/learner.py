@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from fastcrop.training.muon import Muon, suits_muon
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.weights import load_exactly
 
@@ -18,7 +19,11 @@ class Learner:
         self.model, self.schedule, self.fused = model, schedule, fused
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
-        optimizer = torch.optim.AdamW if schedule.optimizer == "adamw" else torch.optim.Adam
+        matrices = [
+            p for name, p in model.named_parameters() if schedule.optimizer == "muon" and suits_muon(name, p)
+        ]
+        self.muon = Muon(matrices, schedule.weight_decay, self.device)
+        optimizer = torch.optim.Adam if schedule.optimizer == "adam" else torch.optim.AdamW
         self.optimizer = optimizer(self._groups(), fused=fused or None)
         self.average = deepcopy(model) if schedule.average_decay else None
         self._average_weight = torch.zeros((), device=self.device)
@@ -29,7 +34,7 @@ class Learner:
     def _groups(self) -> list[dict]:
         schedule, groups = self.schedule, dict[tuple[float, float], list[nn.Parameter]]()
         for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and parameter not in self.muon.momenta:
                 rate = (
                     schedule.backbone_learning_rate
                     if name.startswith("backbone.")
@@ -57,10 +62,11 @@ class Learner:
         for group in self.optimizer.param_groups:
             rate = rate_factor * group["initial_lr"]
             group["lr"] = group["lr"].fill_(rate) if self.fused else rate
+        self.muon.rate.fill_(rate_factor * self.schedule.backbone_learning_rate)
         self._average_weight.fill_(self.schedule.average_weight(step))
 
     def begin(self) -> None:
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         if self._buffers:
             torch._foreach_copy_(self._earlier_buffers, self._buffers)
 
@@ -83,6 +89,7 @@ class Learner:
                 group["capturable"] = loss.is_cuda and torch.cuda.is_current_stream_capturing()
         if self.fused or finite:
             self.optimizer.step()
+        self.muon.step(finite)
         self.keep_buffers_if(finite)
         if self._averaged:
             moves = torch._foreach_sub(*reversed(self._averaged))
@@ -97,6 +104,8 @@ class Learner:
         for name, parameter in self.model.named_parameters():
             for moment, tensor in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"{moment}/{name}"] = tensor
+            if parameter in self.muon.momenta:
+                tensors[f"momentum/{name}"] = self.muon.momenta[parameter]
         return tensors
 
     def restore(self, state: Mapping[str, Tensor], source: Path) -> None:
@@ -108,6 +117,8 @@ class Learner:
         if self.average is not None:
             load_exactly(self.average, parts.pop("average", {}), source)
         parameters = dict(self.model.named_parameters())
+        for name, tensor in parts.pop("momentum", {}).items():
+            self.muon.momenta[parameters[name]].copy_(tensor)
         for moment, named in parts.items():
             for name, tensor in named.items():
                 parameter = parameters[name]

@@ -7,6 +7,8 @@ from typing import Any
 from fastcrop.training.aescrop.classifier import ClassifierConfig, CompositionClassifier
 from fastcrop.training.aescrop.network import AesCrop, AesCropConfig, Detector
 from fastcrop.training.backbones import VARIANTS, VMamba, VMambaConfig
+from fastcrop.training.ranker.network import Ranker, RankerConfig
+from fastcrop.training.ranker.teacher import Teacher, TeacherConfig
 from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
 from fastcrop.training.storage import read_tensors
 from fastcrop.training.weights import load_exactly
@@ -15,6 +17,8 @@ _MODELS: dict[str, tuple[Any, Any]] = {
     AesCrop.architecture: (AesCrop, AesCropConfig()),
     CompositionClassifier.architecture: (CompositionClassifier, ClassifierConfig()),
     Detector.architecture: (Detector, AesCropConfig(prior="none")),
+    Ranker.architecture: (Ranker, RankerConfig()),
+    Teacher.architecture: (Teacher, TeacherConfig()),
     SAMPNet.architecture: (SAMPNet, SAMPNetConfig()),
     VMamba.architecture: (VMamba, VMambaConfig()),
     **{name: (VMamba, config) for name, config in VARIANTS.items()},

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _ORDER, _STEP, _AUGMENTATION = range(3)  # separate random streams
-_CHOICES = {"optimizer": ("adamw", "adam"), "decay": ("step", "cosine", "plateau")}
+_CHOICES = {"optimizer": ("adamw", "adam", "muon"), "decay": ("step", "cosine", "plateau")}
 _AT_LEAST_ONE = ("epochs", "batch_size", "accumulation", "validate_every")
 
 
@@ -25,7 +25,8 @@ class Schedule:
     weight_decay: float = 1e-4
     max_gradient_norm: float = 0.1  # 0 leaves gradients unclipped
     seed: int = 0
-    optimizer: str = "adamw"  # or "adam", which adds the weight decay to the gradient
+    # Or "adam", which adds the weight decay to the gradient; or "muon" for the backbone's matrices.
+    optimizer: str = "adamw"
     decay: str = "step"  # or "cosine", down to 0; or "plateau", tenfold whenever validation stalls
     patience: int = 5  # validations without progress that "plateau" lets pass
     average_decay: float = 0.0  # above 0, a moving average of the weights is what is validated and saved

@@ -18,7 +18,6 @@ from fastcrop.bench.job import Job
 from fastcrop.bench.photo_jobs import run_command, write_photos
 from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose
 from fastcrop.training.photos import square_pixels
-from fastcrop.training.saliency import spectral_saliency
 
 TITLE = "fastcrop crop"
 _SIZE = (4032, 3024)  # a phone's
@@ -70,9 +69,8 @@ def _same_model(device: torch.device) -> Finder:
     model = load_cropping_model(None).to(device)
 
     def find(photo: Image.Image) -> Box:
-        saliency = spectral_saliency(photo) if model.config.prior == "saliency" else None
-        inputs = Inputs(photo.size, square_pixels(photo, model.config.image_size), saliency)
-        (proposals,) = propose(model, [inputs], with_prior=False)
+        inputs = Inputs(photo.size, square_pixels(photo, model.config.image_size), None)
+        (proposals,) = propose(model, [inputs], with_heat=False)
         left, top, right, bottom = (proposals.corners[0] * torch.tensor(photo.size * 2)).long().tolist()
         return left, top, right, bottom
 

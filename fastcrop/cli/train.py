@@ -4,6 +4,8 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 from fastcrop.cli.recipes import RECIPES
 
 
@@ -20,7 +22,8 @@ def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
     presets = "; ".join(f"{name}: {summary}" for name, summary in module.PRESETS.items())
     add("--data", type=Path, required=True, metavar="DIR", help=module.DATA)
     add("--out", type=Path, required=True, metavar="DIR", help="where weights, checkpoint and metrics go")
-    add("--preset", choices=list(module.PRESETS), default="paper", help=f"{presets} (default: paper)")
+    first, *_ = module.PRESETS
+    add("--preset", choices=list(module.PRESETS), default=first, help=f"{presets} (default: {first})")
     add("--options", type=Path, metavar="FILE", help="JSON that changes the preset, or a run's options.json")
     add("--max-steps", type=int, metavar="N", help="stop once the run has N steps; it can be resumed")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
@@ -41,6 +44,7 @@ def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
 
 
 def run(args: Namespace) -> int:
+    from fastcrop.training.heap import keep_freed_memory
     from fastcrop.training.options import configure
     from fastcrop.training.speedups import Speedups
     from fastcrop.training.trainer import Trainer
@@ -48,5 +52,12 @@ def run(args: Namespace) -> int:
     kind, presets = RECIPES[args.recipe].load()
     recipe, schedule = configure(kind, args.data, presets[args.preset], args.options, vars(args))
     speedups = Speedups(bf16=not args.no_bf16, compile=args.compile, cuda_graph=not args.no_cuda_graph)
-    signal = Trainer(recipe, schedule, args.out, args.device, speedups).run(args.max_steps)
+    keep_freed_memory()
+    try:
+        signal = Trainer(recipe, schedule, args.out, args.device, speedups).run(args.max_steps)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise ValueError(
+            f"out of memory at --batch-size {schedule.batch_size}. Half of that with twice the --accumulation "
+            "is still the same run; otherwise choose a smaller model or image size"
+        ) from error
     return 0 if signal is None else 128 + signal

@@ -1,6 +1,7 @@
 """Generated pictures and colour profiles, and a model to crop them."""
 
 import struct
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -43,6 +44,7 @@ def distance(a, b):
     return np.abs(a - b).mean()
 
 
+@cache  # a profile holds the time when it was made
 def swapped_profile():
     """An RGB space whose first channel is sRGB's green, and whose second is its red."""
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

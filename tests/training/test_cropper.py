@@ -232,9 +232,11 @@ def test_the_preview_shows_the_best_box_and_the_heat(cropper):
     preview = result.preview()
     left, top, right, bottom = result.crops[0].box
     assert preview.getpixel((left + 1, 28 + (top + bottom) // 2)) == (255, 225, 25)
-    red, _, blue = preview.getpixel((648 + (left + right) // 2, 28 + (top + bottom) // 2))
+    rows, columns = result.heat.weights.shape
+    row, column = divmod(result.heat.weights.argmax().item(), columns)
+    red, _, blue = preview.getpixel((648 + column * 640 // columns, 28 + row * 400 // rows))
     assert red > blue
-    assert "coverage" in result.heat.label
+    assert "saliency" in result.heat.label
 
 
 def test_a_size_that_the_format_cannot_hold_names_the_photograph(cropper, tmp_path):

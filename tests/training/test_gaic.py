@@ -4,9 +4,9 @@ from itertools import chain
 import pytest
 import torch
 
-from fastcrop.training.aescrop.data import crop_data
 from fastcrop.training.aescrop.gaic import MAX_CROPS, list_split, read_crops
 from fastcrop.training.aescrop.network import AesCropConfig
+from fastcrop.training.aescrop.recipe import CropRecipe
 from fastcrop.training.cache import fingerprint
 from tests.training.samples import TINY_AESCROP, make_gaic
 
@@ -110,12 +110,15 @@ def test_all_faults_are_reported_together(tmp_path):
     photo.write_bytes(photo.read_bytes()[:900])
     (tmp_path / "annotations/test2.txt").write_text("1 2 3")
     with pytest.raises(ValueError, match=r"2 of 3 .*\n.*test0\.jpg: cannot be read.*\n.*test2\.txt, line 1"):
-        crop_data(list_split(tmp_path, "test"), AesCropConfig(**TINY_AESCROP))
+        CropRecipe(tmp_path, AesCropConfig(**TINY_AESCROP)).load("test")
 
 
 def test_batches_need_no_files_and_keep_each_photograph_with_its_labels(tmp_path):
-    examples, config = list_split(make_gaic(tmp_path, test=3), "test"), AesCropConfig(**TINY_AESCROP)
-    whole, alone = crop_data(examples, config), crop_data(examples[2:], config)
+    recipe = CropRecipe(make_gaic(tmp_path, test=3), AesCropConfig(**TINY_AESCROP))
+    whole = recipe.load("test")
+    for name in whole.names[:2]:
+        (tmp_path / "images/test" / name).unlink()
+    alone = recipe.load("test")
     shutil.rmtree(tmp_path / "images")
     batch, expected = whole.batch(torch.tensor([2, 0])), alone.batch(torch.tensor([0]))
     assert (batch["pixels"].shape, batch["saliency"].shape) == ((2, 24, 24, 3), (2, 1, 3, 3))

@@ -19,6 +19,7 @@ from fastcrop.training.batches import Batches
 from fastcrop.training.evaluation import evaluate
 from fastcrop.training.options import configure
 from tests.training.aescrop_samples import make_coco, make_kupcp
+from tests.training.ranker_samples import TEACHER, TINY_RANKER, make_lessons, use_colour_encoders
 from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
 from tests.training.samples import TINY_AESCROP, TINY_BACKBONE, make_gaic
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
@@ -46,14 +47,18 @@ TASKS = {
     "composition": (make_kupcp, {"image_size": 24, "backbone": BACKBONE}),
     "detection": (make_detections, DETECTOR),
     "sampnet": (make_cadb, TINY_SAMPNET | {"backbone": "resnet18", "from_scratch": True}),
+    "teacher": (make_lessons, {}),
+    "ranker": (make_lessons, TINY_RANKER | {"teacher_weights": TEACHER}),
 }
 
 
-def registered(name, root):
+def start_registered(name, root, monkeypatch, *device, **speedups):
+    use_colour_encoders(monkeypatch)
     (make, flags), (kind, presets) = TASKS[name], RECIPES[name].load()
     make(root)
-    flags = {flag: root / value if value == CLASSIFIER else value for flag, value in flags.items()}
-    return configure(kind, root, presets["paper"], None, flags)[0]
+    flags = {flag: root / value if value in (CLASSIFIER, TEACHER) else value for flag, value in flags.items()}
+    recipe, schedule = configure(kind, root, next(iter(presets.values())), None, flags)
+    return start(recipe, root / "run", replace(AVERAGED, optimizer=schedule.optimizer), *device, **speedups)
 
 
 class NoHostMethods(TorchFunctionMode):
@@ -94,7 +99,7 @@ class Recording(TorchDispatchMode):
 def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
     for module in (devices, trainer):  # as on a GPU
         monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
-    run = start(registered(name, tmp_path), tmp_path / "run", AVERAGED)
+    run = start_registered(name, tmp_path, monkeypatch)
     first, second = Batches(run.data, AVERAGED, run.recipe.draws, run.device, run.speedups).of(range(2))
     assert run.step.update(first.passes)["loss"].isfinite()
     # DistributedDataParallel waits for every parameter's gradient, and detection's batch has no object.
@@ -194,9 +199,9 @@ def test_compiler_that_fails_stops_only_a_run_that_asked_for_it(tmp_path, monkey
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("compile", [False, True])
-def test_every_recipe_is_captured_on_a_gpu(name, compile, tmp_path):
+def test_every_recipe_is_captured_on_a_gpu(name, compile, tmp_path, monkeypatch):
     torch.compiler.reset()
-    run = start(registered(name, tmp_path), tmp_path / "run", AVERAGED, "cuda", compile=compile)
+    run = start_registered(name, tmp_path, monkeypatch, "cuda", compile=compile)
     run.run()
     assert run.step.graphed.graph is not None
     assert run.position.skipped == 0

@@ -1,7 +1,7 @@
 """FCDB (Chen et al., 2017) and FLMS (Fang et al., 2014), as downloaded: people's crops, with no scores."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcrop.training.aescrop.data import crop_photos
 from fastcrop.training.aescrop.gaic import MAX_CROPS, OVERSHOOT
-from fastcrop.training.aescrop.network import AesCropConfig
-from fastcrop.training.cache import Arrays
+from fastcrop.training.cache import Arrays, Photos
 from fastcrop.training.extras import import_extra
 from fastcrop.training.labels import are_numbers, check_size, check_split, read_json
 from fastcrop.training.recipe import Split
@@ -76,11 +74,11 @@ def list_flms(root: Path, split: str) -> list[Example]:
 
 
 def best_crop_data(
-    examples: Sequence[Example], config: AesCropConfig, root: Path
+    examples: Sequence[Example], read: Callable[[Sequence[Path]], Photos], root: Path
 ) -> tuple[Split, dict[str, int]]:
     """The usable photographs with their "corners", and how many were left out for each of REASONS."""
     present = [example for example in examples if example.photo.is_file()]
-    photos = crop_photos([example.photo for example in present], config)
+    photos = read([example.photo for example in present])
     results = photos.build(lambda index, arrays: _corners(present[index].crops, arrays))
     counts = Counter(result for result in results if isinstance(result, str))
     counts["missing"] = len(examples) - len(present)
@@ -95,7 +93,7 @@ def best_crop_data(
     paths, crops = zip(*usable, strict=True)
     slots = torch.arange(max(map(len, crops)))
     corners = torch.stack([rows[slots % len(rows)] for rows in crops])  # a repeat changes no nearest crop
-    return Split([path.name for path in paths], [crop_photos(paths, config)], {"corners": corners}), left_out
+    return Split([path.name for path in paths], [read(paths)], {"corners": corners}), left_out
 
 
 def describe(left_out: dict[str, int]) -> str:

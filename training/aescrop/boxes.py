@@ -19,6 +19,12 @@ def from_corners(corners: Tensor) -> Tensor:
     return torch.cat([(low + high) / 2, high - low], dim=-1)
 
 
+def mirrored(corners: Tensor) -> Tensor:
+    """The same boxes in the image flipped left to right."""
+    left, top, right, bottom = corners.unbind(-1)
+    return torch.stack([1 - right, top, 1 - left, bottom], dim=-1)
+
+
 def iou(a: Tensor, b: Tensor) -> Tensor:
     """Intersection over union of two sets of corners."""
     intersection, union = _overlap(a, b)

@@ -1,4 +1,4 @@
-"""A split's photographs, cached at the network's size, with their rated crops."""
+"""Photographs, cached at a network's size."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,12 +6,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from fastcrop.training.aescrop.gaic import Example, read_crops
 from fastcrop.training.aescrop.network import AesCropConfig
-from fastcrop.training.aescrop.targets import pad_targets
 from fastcrop.training.cache import Arrays, Photos
 from fastcrop.training.photos import read_photo, square_pixels
-from fastcrop.training.recipe import Split
 from fastcrop.training.saliency import spectral_saliency
 
 
@@ -35,11 +32,3 @@ def crop_photos(paths: Sequence[Path], config: AesCropConfig) -> Photos:
     # The network only reads a saliency map's means over its grid.
     cells = -(-config.image_size // config.backbone.stride) if config.prior == "saliency" else None
     return square_photos(paths, config.image_size, cells)
-
-
-def crop_data(examples: Sequence[Example], config: AesCropConfig) -> Split:
-    """The labels are the fields of `Targets`."""
-    photos = crop_photos([example.photo for example in examples], config)
-    crops = photos.build(lambda index, arrays: read_crops(examples[index].labels, *arrays["size"].tolist()))
-    targets, names = pad_targets(crops), [example.photo.name for example in examples]
-    return Split(names, [photos], targets._asdict(), counts={"good_crops": targets.good.sum(1)})

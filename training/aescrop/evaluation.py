@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from fastcrop.training.aescrop import best_crops, metrics
+from fastcrop.training.aescrop.gaic_recipe import targets_of
 from fastcrop.training.aescrop.network import AesCrop
-from fastcrop.training.aescrop.recipe import CropRecipe, targets_of
+from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.ranker.network import Ranker
+from fastcrop.training.ranker.recipe import RankerRecipe
 from fastcrop.training.report import RESAMPLES, Report, bootstrap, exact_predictions
 
 _MARKS = {
@@ -37,7 +40,7 @@ def recognise(root: Path) -> str:
 
 
 def evaluate_cropper(
-    model: AesCrop,
+    model: AesCrop | Ranker,
     root: Path,
     split: str = "test",
     *,
@@ -46,7 +49,8 @@ def evaluate_cropper(
     batch_size: int = 16,
 ) -> Report:
     """On the model's device. `ties` is GAIC's tie rule, by default "exact"; `seed` is the bootstrap's."""
-    dataset, recipe = recognise(root), CropRecipe(root, model.config)
+    dataset = recognise(root)
+    recipe = RankerRecipe(root, model.config) if isinstance(model, Ranker) else CropRecipe(root, model.config)
     if not 0 <= seed < 2**63:
         raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
     score: Callable[[Tensor], metrics.Scores]
@@ -59,7 +63,7 @@ def evaluate_cropper(
         raise ValueError(f"ties are between GAIC's scores, and {root} holds {dataset}")
     else:
         examples = (best_crops.list_fcdb if dataset == "FCDB" else best_crops.list_flms)(root, split)
-        data, left_out = best_crops.best_crop_data(examples, model.config, root)
+        data, left_out = best_crops.best_crop_data(examples, recipe.photos, root)
         score = partial(metrics.overlap_scores, corners=data.labels["corners"])
         facts = {"listed": len(examples), "left_out": left_out}
         note = (

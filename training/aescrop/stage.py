@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fastcrop.training.aescrop import boxes
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.backbones import VMamba, VMambaConfig, load_pretrained
 from fastcrop.training.jitter import JITTER_DRAWS, jitter_colours
@@ -65,8 +66,7 @@ def _flipped(batch: Batch, chosen: Tensor) -> Batch:
     if "saliency" in batch:
         mirrored["saliency"] = batch["saliency"].flip(3)
     if "corners" in batch:
-        left, top, right, bottom = batch["corners"].unbind(-1)
-        mirrored["corners"] = torch.stack([1 - right, top, 1 - left, bottom], dim=-1)
+        mirrored["corners"] = boxes.mirrored(batch["corners"])
     return batch | {
         name: torch.where(chosen.view(-1, *[1] * (tensor.ndim - 1)), tensor, batch[name])
         for name, tensor in mirrored.items()

@@ -48,11 +48,6 @@ def choose_crops(
     return crops
 
 
-def placing_weights(saliency: Tensor) -> Tensor:
-    """Squared, so that a subject outweighs a busy background, and leaning to the top, where heads are."""
-    return saliency.square() * torch.linspace(1.6, 0.4, len(saliency))[:, None]
-
-
 def _without(chosen: Tensor, windows: Tensor, merits: Tensor) -> Tensor:
     return merits.masked_fill(iou(windows, chosen) > MAX_OVERLAP, -1)
 
@@ -96,7 +91,7 @@ def _largest_sides(room: Tensor, aspect: float | None) -> Tensor:
 
 def _running_totals(weights: Tensor | None) -> Tensor:
     """A summed-area table. Every place gets a little weight, so that a blank map means no preference."""
-    weights = torch.zeros(1, 1) if weights is None else weights
+    weights = torch.zeros(1, 1) if weights is None else weights / weights.max().clamp(min=1e-12)
     return F.pad((weights.double() + 1e-3).cumsum(0).cumsum(1), (1, 0, 1, 0))
 
 

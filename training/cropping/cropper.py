@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
-from fastcrop.training.cropping.choosing import Crop, choose_crops, placing_weights
+from fastcrop.training.cropping.choosing import Crop, choose_crops
 from fastcrop.training.cropping.original import Original
-from fastcrop.training.cropping.preview import Heat, draw_preview, heat_of
-from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose, read_inputs
+from fastcrop.training.cropping.preview import draw_preview
+from fastcrop.training.cropping.proposals import Heat, Inputs, load_cropping_model, propose, read_inputs
 from fastcrop.training.cropping.request import Aspect, Request, Size
 from fastcrop.training.devices import choose_device
 from fastcrop.training.photos import Source
@@ -50,7 +49,7 @@ class CropResult:
 
 
 class Cropper:
-    """Finds the best crops of photographs, with the packaged starter model or an AesCrop `weights` file.
+    """Finds the best crops of photographs, with the packaged starter model or a trained `weights` file.
 
     >>> Cropper()("photo.jpg", aspect="16:9").crops[0].box
     """
@@ -89,24 +88,18 @@ class Cropper:
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         """Each photograph of these files, folders and images, in order, with its result or its error."""
         request = Request.parse(top, aspect, size)
-        slides = request.aspect is not None or top > 1
+        with_heat = heat or request.aspect is not None or top > 1  # it also places windows inside boxes
 
         def prepare(source: Source) -> tuple[Source, Inputs]:
-            return source, read_inputs(self.model, source, with_saliency=slides)
+            return source, read_inputs(self.model, source, with_heat=with_heat)
 
-        predict = partial(self._predict, request=request, slides=slides, heat=heat)
+        def predict(batch: list[tuple[Source, Inputs]]) -> Iterator[CropResult]:
+            answers = propose(self.model, [inputs for _, inputs in batch], with_heat=with_heat)
+            for (source, inputs), (corners, scores, shown) in zip(batch, answers, strict=True):
+                weights = None if shown is None else shown.weights
+                crops = choose_crops(
+                    corners, scores, inputs.size, top=top, aspect=request.aspect, weights=weights
+                )
+                yield CropResult(source, *inputs.size, crops, request.size, shown if heat else None)
+
         return predict_photos(find_photos(photos), prepare, predict, self.batch_size)
-
-    def _predict(
-        self, batch: list[tuple[Source, Inputs]], request: Request, slides: bool, heat: bool
-    ) -> Iterator[CropResult]:
-        answers = propose(self.model, [inputs for _, inputs in batch], with_prior=slides or heat)
-        for (source, inputs), proposals in zip(batch, answers, strict=True):
-            weights = proposals.prior if inputs.saliency is None else placing_weights(inputs.saliency[0])
-            corners, scores = proposals.corners, proposals.scores
-            crops = choose_crops(
-                corners, scores, inputs.size, top=request.top, aspect=request.aspect, weights=weights
-            )
-            placing = None if request.aspect is None else weights
-            shown = heat_of(proposals, self.model.config.prior, placing) if heat else None
-            yield CropResult(source, *inputs.size, crops, request.size, shown)

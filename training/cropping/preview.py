@@ -1,37 +1,16 @@
 """A picture of the ranked boxes, beside a map of where the model looks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from fastcrop.training.cropping.choosing import Crop
-from fastcrop.training.cropping.proposals import Proposals
+from fastcrop.training.cropping.proposals import Heat
 from fastcrop.training.photos import Source, read_reduced
 from fastcrop.training.photos.heat import heat_overlay
 from fastcrop.training.photos.panels import PANEL, panel_of, side_by_side
 
 _COLOURS = ("#ffe119", "#42d4f4", "#f032e6", "#3cb44b", "#f58231", "#ffffff")
-_COVERAGE_CELLS = 64
-
-
-class Heat(NamedTuple):
-    label: str
-    weights: Tensor  # (rows, columns)
-
-
-def heat_of(proposals: Proposals, prior_name: str, saliency: Tensor | None) -> Heat:
-    """The prior. Failing that, the `saliency` that placed the crops, or where the model's boxes lie."""
-    if proposals.prior is not None:
-        return Heat(f"Attention prior: {prior_name}", proposals.prior)
-    if saliency is not None:
-        return Heat("No prior: saliency, which placed the crops", saliency)
-    centres = (torch.arange(_COVERAGE_CELLS) + 0.5) / _COVERAGE_CELLS
-    low, high = proposals.corners[..., None].chunk(2, dim=1)
-    columns, rows = ((low <= centres) & (centres < high)).float().unbind(1)
-    return Heat("No prior: boxes' coverage, by score", (rows.T * proposals.scores) @ columns)
 
 
 def draw_preview(source: Source, crops: Sequence[Crop], heat: Heat) -> Image.Image:

@@ -9,9 +9,10 @@ from torch import Tensor
 from fastcrop.training.aescrop.network import AesCrop
 from fastcrop.training.models import load_model
 from fastcrop.training.photos import Source, normalise, read_photo, read_reduced, square_pixels
+from fastcrop.training.ranker.network import Ranker
 from fastcrop.training.saliency import spectral_saliency
 
-STARTER = Path(__file__).parents[1] / "aescrop" / "starter.safetensors"
+STARTER = Path(__file__).parents[1] / "ranker" / "starter.safetensors"
 _PRIOR_GRID = (32, 32)
 _SALIENCY_SIDE = 384  # becomes the 64 pixels that Hou and Zhang work at
 
@@ -22,44 +23,64 @@ class Inputs(NamedTuple):
     saliency: Tensor | None
 
 
+class Heat(NamedTuple):
+    """What matters in a photograph."""
+
+    label: str
+    weights: Tensor  # (rows, columns)
+
+
 class Proposals(NamedTuple):
     """One photograph's, on the CPU."""
 
     corners: Tensor  # (boxes, 4), as fractions, best first
     scores: Tensor
-    prior: Tensor | None  # (rows, columns)
+    heat: Heat | None
 
 
-def load_cropping_model(weights: str | Path | None) -> AesCrop:
+def load_cropping_model(weights: str | Path | None) -> AesCrop | Ranker:
     model = load_model(STARTER if weights is None else weights)
-    if not isinstance(model, AesCrop):
-        raise ValueError(f"{weights} holds a {model.architecture} model, and cropping needs an aescrop one")
+    if not isinstance(model, AesCrop | Ranker):
+        raise ValueError(
+            f"{weights} holds a {model.architecture} model, and cropping needs an aescrop or a ranker"
+        )
     return model
 
 
-def read_inputs(model: AesCrop, source: Source, *, with_saliency: bool) -> Inputs:
-    """`with_saliency` adds a cheap map where the model has no prior to say what matters."""
-    side = model.config.image_size
-    if model.config.prior == "saliency":  # it was trained on maps of whole photographs
+def read_inputs(model: AesCrop | Ranker, source: Source, *, with_heat: bool) -> Inputs:
+    """`with_heat` adds a cheap saliency map for a model that cannot say what matters."""
+    side, prior = model.config.image_size, model.config.prior if isinstance(model, AesCrop) else None
+    if prior == "saliency":  # it was trained on maps of whole photographs
         photo = read_photo(source)
         return Inputs(photo.size, square_pixels(photo, side), spectral_saliency(photo))
     photo, size = read_reduced(source, side)
-    wanted = with_saliency and model.config.prior == "none"
+    wanted = with_heat and prior == "none"
     saliency = spectral_saliency(photo.resize((_SALIENCY_SIDE, _SALIENCY_SIDE))) if wanted else None
     return Inputs(size, square_pixels(photo, side), saliency)
 
 
 @torch.inference_mode()
-def propose(model: AesCrop, batch: list[Inputs], *, with_prior: bool) -> list[Proposals]:
+def propose(model: AesCrop | Ranker, batch: list[Inputs], *, with_heat: bool) -> list[Proposals]:
     device = next(model.parameters()).device
     images = normalise(torch.stack([inputs.pixels for inputs in batch]).to(device))
-    maps = [inputs.saliency for inputs in batch if inputs.saliency is not None]
-    saliency = torch.stack(maps).to(device) if model.config.prior == "saliency" else None
-    corners, scores = (tensor.cpu() for tensor in model(images, saliency).ranked())
+    if isinstance(model, Ranker):
+        corners, scores, maps = model(images, torch.tensor([inputs.size for inputs in batch], device=device))
+        label = "What the model would keep"
+    else:
+        given = [inputs.saliency for inputs in batch if inputs.saliency is not None]
+        prior, saliency = model.config.prior, torch.stack(given).to(device) if given else None
+        corners, scores = model(images, saliency if prior == "saliency" else None).ranked()
+        label = "No prior: saliency" if prior == "none" else f"Attention prior: {prior}"
+        if saliency is not None:
+            maps = _placing_weights(saliency[:, 0])
+        else:
+            maps = model.attention_prior(images, None, _PRIOR_GRID) if with_heat else None
     if not (corners.isfinite().all() and scores.isfinite().all()):
         raise ValueError("the model's boxes or scores are not finite: its weights are damaged")
-    priors = model.attention_prior(images, saliency, _PRIOR_GRID) if with_prior else None
-    return [
-        Proposals(corners[index], scores[index], None if priors is None else priors[index].cpu())
-        for index in range(len(batch))
-    ]
+    heats = [None] * len(batch) if maps is None else [Heat(label, weights) for weights in maps.cpu()]
+    return list(map(Proposals, corners.cpu(), scores.cpu(), heats))
+
+
+def _placing_weights(saliency: Tensor) -> Tensor:
+    """Squared, so that a subject outweighs a busy background, and leaning to the top, where heads are."""
+    return saliency.square() * torch.linspace(1.6, 0.4, saliency.shape[1], device=saliency.device)[:, None]

@@ -1,8 +1,8 @@
 """The command line of each recipe. These modules import nothing heavy until `load` is called.
 
 A module's docstring is its help. It has `DATA`, the help of --data; `PRESETS`, a description of each preset
-by name; `add_arguments(parser)`; and `load()`, which returns the recipe's class and its presets. A flag has
-no default, and replaces the field of its name in the model's configuration or in the recipe.
+by name, the default first; `add_arguments(parser)`; and `load()`, which returns the recipe's class and its
+presets. A flag has no default, and replaces the field of its name in the model's configuration or the recipe.
 """
 
 from importlib import import_module
@@ -12,5 +12,7 @@ _NAMES = [
     "composition",
     "detection",
     "sampnet",
+    "teacher",
+    "ranker",
 ]
 RECIPES = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
