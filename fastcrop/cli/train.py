@@ -57,7 +57,7 @@ def run(args: Namespace) -> int:
         signal = Trainer(recipe, schedule, args.out, args.device, speedups).run(args.max_steps)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise ValueError(
-            f"out of memory at --batch-size {schedule.batch_size}. Half of that with twice the --accumulation "
+            f"out of memory at --batch-size {schedule.batch_size}. Half of it with twice the --accumulation "
             "is still the same run; otherwise choose a smaller model or image size"
         ) from error
     return 0 if signal is None else 128 + signal

@@ -3,6 +3,7 @@ import signal
 import sys
 from argparse import ArgumentParser
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -40,6 +41,12 @@ def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
     assert json.loads((tmp_path / "options.json").read_text())["schedule"]["seed"] == 7
     assert load_model(tmp_path / "best.safetensors").config.prior == "saliency"
     assert (tmp_path / "best.safetensors").stat().st_size < 10_000_000
+
+
+def test_running_out_of_memory_says_what_to_change(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastcrop.training.step.Step.update", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(ValueError, match=r"out of memory at --batch-size 8.*--accumulation"):
+        run(data, tmp_path, "--preset", "starter")
 
 
 def test_mcab_uses_the_given_classifier_and_backbone(data, tmp_path):
