@@ -31,6 +31,9 @@ _THREADS = min(16, os.cpu_count() or 1)
 _QUEUED = 128
 # A file changed twice within one tick of its file system's clock keeps its times. FAT's tick is 2 s.
 _SETTLED_NANOSECONDS = 2 * 10**9
+_KEPT_SECONDS = 30 * 24 * 3600
+# Only such names are ever deleted, whatever else the cache's folder holds.
+_SETTING_GLOB, _ENTRY_GLOB = "[0-9a-f]" * 16, f"??/{'[0-9a-f]' * 64}.safetensors"
 
 
 class Photos:
@@ -53,6 +56,9 @@ class Photos:
 
         One error names all the faulty files, of photographs and labels alike.
         """
+        with suppress(OSError):
+            os.utime(self.folder)
+        _evict_unused()
         return _check_each(lambda index: read_labels(index, self._cached(index)), len(self.paths))
 
     def batch(self, indices: Tensor, *, cached: bool = True) -> Arrays:
@@ -69,6 +75,15 @@ class Photos:
             raise ValueError(f"{path} has changed since this run started")
         _store(entry, safetensors.torch.save(arrays))
         return arrays
+
+
+def _evict_unused() -> None:
+    """Each new size, and each upgrade of fastcrop or Pillow, leaves a whole dataset's entries behind."""
+    for folder in _folder("photos").glob(_SETTING_GLOB):
+        with suppress(OSError):  # another run is doing the same, or they are another user's
+            if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+                for entry in folder.glob(_ENTRY_GLOB):
+                    entry.unlink()
 
 
 def fingerprint(paths: Iterable[Path]) -> str:

@@ -1,6 +1,7 @@
 import gc
 import hashlib
 import os
+import time
 
 import pytest
 import torch
@@ -46,6 +47,17 @@ def test_each_file_is_decoded_once_for_each_setting_and_the_dataset_is_left_alon
     assert len(load(files, size=3)[1]) == 5
     assert sorted(files[0].parent.iterdir()) == files
     assert photos.folder.stat().st_mode & 0o077 == 0
+
+
+def test_entries_go_after_a_month_unused_and_nothing_else_does(files):
+    old, used, recent = (load(files, size)[0].folder for size in (2, 3, 4))
+    mine = next(old.iterdir()) / "mine.safetensors"
+    mine.touch()
+    for folder, days in (old, 31), (used, 31), (recent, 29):
+        os.utime(folder, (0, time.time() - days * 24 * 3600))
+    assert load(files, 3)[1] == []
+    assert list(old.rglob("*.safetensors")) == [mine]
+    assert (len(load(files, 4)[1]), len(load(files, 2)[1])) == (0, 5)
 
 
 def test_file_that_changed_but_kept_its_size_and_date_is_noticed(files, monkeypatch):
