@@ -16,12 +16,18 @@ class Journal:
     def __init__(self, folder: RunFolder, first_step: int) -> None:
         self._folder, self._first_step = folder, first_step
         self._board: Any = None
+        self._unwritten: list[tuple[int, int, Mapping[str, float], Mapping[str, float]]] = []
 
     def step(self, step: int, epoch: int, figures: Mapping[str, float], pace: Mapping[str, float]) -> None:
-        """`pace` stays out of the JSON, which is the same for every repeat of a run."""
-        self._append({"step": step, "epoch": epoch, **figures})
-        self._plot(step, "train", figures)
-        self._plot(step, "speed", pace)
+        """Noted until `write_steps`. `pace` stays out of the JSON, which is the same for every repeat."""
+        self._unwritten.append((step, epoch, figures, pace))
+
+    def write_steps(self) -> None:
+        steps, self._unwritten = self._unwritten, []
+        for step, epoch, figures, pace in steps:
+            self._append({"step": step, "epoch": epoch, **figures})
+            self._plot(step, "train", figures)
+            self._plot(step, "speed", pace)
 
     def validation(
         self,
@@ -31,6 +37,7 @@ class Journal:
         baselines: Mapping[str, Mapping[str, float]],
         pictures: Tensor | None,
     ) -> None:
+        self.write_steps()
         self._append({"step": step, "epoch": epoch, "validation": figures, "baselines": baselines})
         self._plot(step, "validation", figures)
         if pictures is not None:
@@ -42,6 +49,7 @@ class Journal:
                 self._board.flush()
 
     def close(self) -> None:
+        self.write_steps()
         if self._board is not None:
             with naming(self._folder.tensorboard):
                 self._board.close()

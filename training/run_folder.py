@@ -81,9 +81,9 @@ class RunFolder:
             self._check_owner()
             if self._checkpoint_stamp() != self._known_checkpoint:
                 raise ValueError(f"another run has written {self.checkpoint} meanwhile: start this one again")
-            if self.metrics.exists() and self.metrics.stat().st_size > self._metrics_bytes:
-                with self.metrics.open("r+b") as file:
-                    file.truncate(self._metrics_bytes)
+            if self.metrics.exists():
+                with self.metrics.open("r+b") as file:  # a power cut can leave it short, and in mid-line
+                    file.truncate(file.read(self._metrics_bytes).rfind(b"\n") + 1)
             yield
 
     def claim(self) -> None:

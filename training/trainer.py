@@ -127,6 +127,7 @@ class Trainer:
         saved_at = read_at = time.perf_counter()
         with closing(self.steps(end)) as outcomes:
             for outcome in outcomes:
+                self._journal.write_steps()  # now that a GPU has a step to get on with
                 unread.append(outcome)
                 overdue = time.perf_counter() - saved_at >= SAVE_EVERY_SECONDS
                 stop, save = processes.largest(len(signals), int(overdue))
@@ -215,6 +216,7 @@ class Trainer:
 
     def _save(self) -> None:
         if self._writes:
+            self._journal.write_steps()
             self.folder.save(self.position, self.learner.state(), self.learner.result)
             self._journal.flush()
 
@@ -230,12 +232,11 @@ class Trainer:
             say(f"Resuming at step {self.position.step} of {self.total_steps}.")
 
     def _report(self) -> None:
-        position, files = self.position, [self.folder.last]
+        position, files = self.position, (self.folder.last, self.folder.best)
         columns = {f"last (step {position.step})": self._validate()[0]}
         if position.best is not None:
             columns[f"best (epoch {position.best_epoch})"] = position.best
-            files.append(self.folder.best)
         self.display.compare(columns | self.baselines)
         if position.skipped:
             self.display.say(f"Steps skipped for a loss or gradient that was not finite: {position.skipped}.")
-        self.display.say(f"Weights: {', '.join(map(str, files))}")
+        self.display.say(f"Weights: {', '.join(str(file) for file in files if file.exists())}")

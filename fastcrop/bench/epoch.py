@@ -70,6 +70,8 @@ def trainer_epoch(
     if speedups.compile:
         torch.compiler.reset()  # past Dynamo's limit of variants it would silently run uncompiled
     gc.collect()  # an earlier trainer is part of a cycle, and holds its memory until then
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # or a baseline's peak would rule out the CUDA graph
     with mock.patch.object(Display, "say") as say, TemporaryDirectory() as out:
         trainer = Trainer(recipe, schedule, out, device.type, speedups)
         say.side_effect = said.append

@@ -121,6 +121,14 @@ def test_crash_loses_only_the_steps_since_the_checkpoint(
     ]
 
 
+def test_metrics_cut_in_mid_line_stay_json(tmp_path):
+    start(Fit(), tmp_path).run(2)
+    metrics = tmp_path / "metrics.jsonl"
+    metrics.write_bytes(metrics.read_bytes()[:-9])
+    start(Fit(), tmp_path).run(4)
+    assert [line["step"] for line in records(tmp_path)] == [1, 3, 4]
+
+
 def test_second_run_in_a_folder_is_refused_and_harms_nothing(fitting, tmp_path):
     recipe, expected = fitting
     early = start(recipe(), tmp_path)
