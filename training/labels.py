@@ -43,9 +43,9 @@ def list_photos(folder: Path) -> list[Path]:
 
 def check_size(path: Path, max_bytes: int) -> None:
     if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing")
+        raise FileNotFoundError(f"{path} is {'not a regular file' if path.exists() else 'missing'}")
     if path.stat().st_size > max_bytes:
-        raise ValueError(f"{path}: a label file may be at most {max_bytes // 2**20:,} MiB")
+        raise ValueError(f"{path}: this file may be at most {max_bytes // 2**20:,} MiB")
 
 
 def read_lines(path: Path, max_bytes: int) -> list[str]:

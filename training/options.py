@@ -8,9 +8,10 @@ from typing import Any, get_args, get_type_hints
 
 from torch import nn
 
+from fastcrop.training.labels import read_json
 from fastcrop.training.recipe import Recipe
 from fastcrop.training.schedule import Schedule
-from fastcrop.training.storage import decode_record
+from fastcrop.training.storage import check_record
 from fastcrop.training.weights import describe
 
 MAX_FILE_BYTES = 2**20
@@ -89,30 +90,14 @@ def _own_fields(kind: type[Recipe]) -> tuple[dict[str, Any], list[str]]:
 def _settings(kind: type[Recipe], given: Mapping[str, Any]) -> dict[str, Any]:
     defaults, paths = _own_fields(kind)
     given = _check(given, defaults | dict.fromkeys(paths, ""), "recipe.")
-    return {name: Path(value) if name in paths else value for name, value in given.items()}
+    return {name: Path(value).expanduser() if name in paths else value for name, value in given.items()}
 
 
 def _read(file: Path) -> tuple[dict[str, Any], bool]:
-    with file.open("rb") as stream:
-        contents = stream.read(MAX_FILE_BYTES + 1)
-    if len(contents) > MAX_FILE_BYTES:
-        raise ValueError(f"{file}: an options file may be at most {MAX_FILE_BYTES // 2**20} MiB")
-    try:
-        options = json.loads(contents, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from error
+    options = read_json(file, MAX_FILE_BYTES)
     if not isinstance(options, dict):
         raise ValueError(f'{file}: expected an object such as {{"schedule": {{"epochs": 10}}}}')
-    return (decode_record("options", contents, file), True) if "format" in options else (options, False)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in options:
-            raise ValueError(f"{name!r} is given twice")
-        options[name] = value
-    return options
+    return (check_record("options", options, file), True) if "format" in options else (options, False)
 
 
 def _changed(target: Any, changes: Mapping[str, Any], prefix: str) -> Any:
@@ -121,6 +106,8 @@ def _changed(target: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     for name, value in changes.items():
         if is_dataclass(current[name]) and isinstance(value, dict):
             changes[name] = _changed(current[name], value, f"{prefix}{name}.")
+        elif is_dataclass(current[name]) and not isinstance(value, str | None):
+            raise ValueError(f"{prefix}{name} must be an object or a name, got {value!r:.80}")
     return replace(target, **changes)
 
 

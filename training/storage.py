@@ -46,6 +46,11 @@ def decode_record(kind: str, text: str | bytes, source: Path) -> dict[str, Any]:
         record = json.loads(text)
     except ValueError:
         record = None
+    return check_record(kind, record, source)
+
+
+def check_record(kind: str, record: Any, source: Path) -> dict[str, Any]:
+    """Takes the format's name and version out of it."""
     if not isinstance(record, dict) or record.pop("format", None) != f"fastcrop-{kind}":
         raise ValueError(f"{source} is not a fastcrop {kind} file")
     if (version := record.pop("version", None)) not in range(1, VERSIONS[kind] + 1):

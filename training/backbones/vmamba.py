@@ -38,8 +38,9 @@ class VMambaConfig:
             raise ValueError(f"depths must give each stage at least one block, got {self.depths}")
         if not 0 <= self.drop_path_rate < 1:
             raise ValueError(f"drop_path_rate must be in [0, 1), got {self.drop_path_rate}")
-        if self.num_classes < 0:
-            raise ValueError(f"num_classes must not be negative, got {self.num_classes}")
+        for name in ("mlp_ratio", "num_classes"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must not be negative, got {getattr(self, name)}")
 
     @property
     def widths(self) -> list[int]:
