@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,7 @@ def run(args: Namespace) -> int:
     if args.preview or args.out is not None:
         folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
     scores = Scorer(args.weights, device=args.device).map(paths)
-    outcomes = (outcome for _, outcome in map_photos(lambda *scored: _record(*scored, folder), scores))
+    outcomes = (outcome for _, outcome in map_photos(partial(_record, folder=folder), scores))
     if args.sort:
         finished = []
         with counting("score", len(paths)) as advance:

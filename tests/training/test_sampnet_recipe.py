@@ -16,7 +16,7 @@ from fastcrop.training.sampnet.presets import PRESETS
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 from tests.training.samples import make_gaic
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
-from tools import cadb_stand_in
+from tools import cadb_stand_in, distil_backbone
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def train(root, tmp_path):
     options.write_text(json.dumps(changes))
 
     def run(*flags, out="run"):
-        files = ["--data", root, "--out", tmp_path / out, "--options", options]
+        files = ["--data", root, "--out", tmp_path / out, "--options", options, "--from-scratch"]
         return main(["train", "sampnet", "--preset", "small-vmamba", *map(str, [*files, *flags])])
 
     return run
@@ -139,3 +139,19 @@ def test_the_stand_in_keeps_each_photograph_in_one_split_with_its_ratings(tmp_pa
         )
     with pytest.raises(SystemExit):
         cadb_stand_in.main([str(source), str(out)])
+
+
+def test_distillation_gives_a_backbone_that_training_starts_from(root, tmp_path, monkeypatch, capsys):
+    config, out = (
+        SAMPNetConfig(32, {"width": 4, "depths": (1, 1, 1)}, width=2),
+        tmp_path / "backbone.safetensors",
+    )
+    monkeypatch.setitem(PRESETS, "small-vmamba", PRESETS["small-vmamba"]._replace(config=config))
+    monkeypatch.setattr(distil_backbone, "imagenet_resnet_file", lambda: None)
+    monkeypatch.setattr(distil_backbone, "pretrained_resnet", lambda path: ResNet18())
+    distil_backbone.main([str(root), str(out), "--epochs", "6"])
+    explained = [float(line.split()[2].rstrip("%")) for line in capsys.readouterr().out.splitlines()]
+    assert explained[-1] > explained[0] + 5
+    torch.testing.assert_close(
+        ScoreRecipe(root, config, out).build_model().backbone.state_dict(), load_file(out)
+    )

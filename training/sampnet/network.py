@@ -81,6 +81,8 @@ class SAMPNet(nn.Module):
         self.backbone: nn.Module
         if config.backbone is not None:
             self.backbone, channels = VMamba(config.backbone, backend=backend), config.backbone.widths[-1]
+            # As ResNet ends. The head has no biases, and would otherwise turn these features into constants.
+            self.feature_norm = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU())
         else:  # the authors number its layers
             self.backbone, channels = nn.Sequential(*ResNet18()), ResNet18.channels
 
@@ -142,7 +144,7 @@ class SAMPNet(nn.Module):
 
     def _features(self, image: Tensor) -> Tensor:
         if isinstance(self.backbone, VMamba):
-            return self.backbone.forward_features(image).permute(0, 3, 1, 2)
+            return self.feature_norm(self.backbone.forward_features(image).permute(0, 3, 1, 2))
         return self.backbone(image.contiguous(memory_format=torch.channels_last))
 
     @staticmethod

@@ -38,7 +38,6 @@ PRESETS = {
     "small": Preset(_SMALL, replace(_SHORT, epochs=2, backbone_learning_rate=1e-4)),
     "small-vmamba": Preset(
         replace(_SMALL, backbone=VMambaConfig(width=24, depths=(1, 1, 2), drop_path_rate=0.1)),
-        replace(_SHORT, epochs=5, backbone_learning_rate=1e-3),
-        {"from_scratch": True},
+        replace(_SHORT, epochs=3, backbone_learning_rate=3e-4),
     ),
 }
