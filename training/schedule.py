@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class Schedule:
     def batch(self, step: int, examples: int, processes: int = 1) -> Tensor:
         """The examples of a step, counted from 0. Each epoch visits every example once."""
         epoch, position = divmod(step, self.steps_per_epoch(examples, processes))
-        order = torch.randperm(examples, generator=torch.Generator().manual_seed(self._seed(_ORDER, epoch)))
+        order = _shuffled(examples, self._seed(_ORDER, epoch))
         size = min(examples, self.batch_size * self.accumulation * processes)
         return order[position * size : (position + 1) * size].clone()
 
@@ -77,3 +78,8 @@ class Schedule:
 
     def _seed(self, stream: int, count: int) -> int:
         return int(np.random.SeedSequence([self.seed, stream, count]).generate_state(1)[0])
+
+
+@lru_cache(2)  # prefetching crosses into the next epoch
+def _shuffled(examples: int, seed: int) -> Tensor:
+    return torch.randperm(examples, generator=torch.Generator().manual_seed(seed))
