@@ -1,6 +1,5 @@
 """An epoch of any recipe, from files to optimiser step: beside its baselines, and without each measure."""
 
-import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +17,7 @@ from fastcrop.bench.job import Job, Runner
 from fastcrop.bench.timing import Work
 from fastcrop.training.devices import compute_dtype
 from fastcrop.training.display import Display
+from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.recipe import Recipe
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
@@ -29,7 +29,7 @@ _GPU_MEASURES = {"bf16": "bf16", "compile": "compiling", "cuda_graph": "CUDA gra
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It holds the photo cache too, so that the user's gains nothing from a benchmark."""
+    """It holds the photo cache too, so that a benchmark leaves nothing in the user's."""
     with TemporaryDirectory() as scratch, mock.patch.dict(os.environ, FASTCROP_CACHE=f"{scratch}/cache"):
         yield Path(scratch)
 
@@ -42,6 +42,7 @@ def epoch_jobs(
     baselines: Callable[[Settings], Mapping[str, Runner]],
 ) -> Iterator[Job]:
     """The trainer as a long run has it and, on a GPU, eager too. The baselines are given its dtype."""
+    keep_freed_memory()  # as `fastcrop train` does; the baselines gain from it too
     bf16 = settings.dtype == compute_dtype(settings.device) == torch.bfloat16
     settings = replace(settings, dtype=torch.bfloat16 if bf16 else torch.float32)
     usual = Speedups(bf16=bf16, compile=settings.on_gpu and not settings.quick)
@@ -69,7 +70,6 @@ def trainer_epoch(
     """`said` receives what the trainer says about compiling and capturing its step."""
     if speedups.compile:
         torch.compiler.reset()  # past Dynamo's limit of variants it would silently run uncompiled
-    gc.collect()  # an earlier trainer is part of a cycle, and holds its memory until then
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()  # or a baseline's peak would rule out the CUDA graph
     with mock.patch.object(Display, "say") as say, TemporaryDirectory() as out:

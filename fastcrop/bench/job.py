@@ -1,5 +1,6 @@
 """One row of a benchmark that times a whole job, such as a folder of photographs or an epoch."""
 
+import gc
 import statistics
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -56,6 +57,7 @@ def run_job(job: Job, settings: Settings) -> JobResult:
 
 
 def _median_seconds(runner: Runner, warm_up: bool, settings: Settings) -> float:
+    gc.collect()  # a trainer is part of a cycle, and holds its memory until then
     times: list[float] = []
     with runner if isinstance(runner, AbstractContextManager) else nullcontext(runner) as work:
         if warm_up:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -57,8 +56,8 @@ class PlainLoop:
         self.bf16, self.data = settings.dtype == torch.bfloat16, recipe.load("train")
         labels = {**self.data.labels, **self.data.counts}
         self.examples = _Examples(recipe, list(self.data.photos[0].paths), labels)
-        self._augmented: Any = copy(recipe)
-        self._augmented.augment = lambda batch: batch
+        self._augmented = copy(recipe)
+        vars(self._augmented)["augment"] = lambda batch: batch  # the loader has done it
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         totals = {name: batch[name].sum().clamp(min=1) for name in self.data.counts}
