@@ -61,9 +61,10 @@ class PlainLoop:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         totals = {name: batch[name].sum().clamp(min=1) for name in self.data.counts}
+        totals["examples"] = torch.tensor(len(batch["images"]))
         batch = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
         with plain_operators(), mixed_precision(self.device, enabled=self.bf16):
-            return self._augmented.losses(model, batch | totals | {"examples": len(batch["images"])})["loss"]
+            return self._augmented.losses(model, batch | totals)["loss"]
 
     def first_losses(self, ours: nn.Module, theirs: nn.Module) -> tuple[Tensor, Tensor]:
         """The trainer's loss and this loop's on the same photographs and random numbers, without dropout."""
