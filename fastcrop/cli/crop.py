@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON Lines, and save crops only if --out is given")
     add("--preview", action="store_true", help="also save a picture of the ranked boxes and the heat map")
     add("--overwrite", action="store_true", help="replace existing files, though never an input")
-    add("--weights", type=Path, metavar="FILE", help="an AesCrop model (default: the starter model)")
+    add("--weights", type=Path, metavar="FILE", help="a ranker or an AesCrop (default: the starter model)")
     add("--score-weights", type=Path, metavar="FILE", help="SAMP-Net, to rate each crop from 1 to 5")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 

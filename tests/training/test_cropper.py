@@ -230,7 +230,7 @@ def test_batches_match_single_photographs_and_errors_keep_their_place(prior, tmp
 def test_the_preview_shows_the_best_box_and_the_heat(cropper):
     result = cropper(scene(640, 400).convert("L"), heat=True)
     preview = result.preview()
-    left, top, right, bottom = result.crops[0].box
+    left, top, _, bottom = result.crops[0].box
     assert preview.getpixel((left + 1, 28 + (top + bottom) // 2)) == (255, 225, 25)
     rows, columns = result.heat.weights.shape
     row, column = divmod(result.heat.weights.argmax().item(), columns)

@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from fastcrop.cli import main
 from fastcrop.cli.recipes import sampnet as command
-from fastcrop.training import Scorer, create_model
+from fastcrop.training import Scorer, create_model, load_model
 from fastcrop.training.backbones.resnet import ResNet18
+from fastcrop.training.cropping.proposals import STARTER
 from fastcrop.training.sampnet import cadb, inputs
 from fastcrop.training.sampnet.loss import score_losses
 from fastcrop.training.sampnet.network import SAMPNetConfig
@@ -16,7 +17,7 @@ from fastcrop.training.sampnet.presets import PRESETS
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 from tests.training.samples import make_gaic
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
-from tools import cadb_stand_in, distil_backbone
+from tools import cadb_stand_in
 
 
 @pytest.fixture
@@ -141,17 +142,7 @@ def test_the_stand_in_keeps_each_photograph_in_one_split_with_its_ratings(tmp_pa
         cadb_stand_in.main([str(source), str(out)])
 
 
-def test_distillation_gives_a_backbone_that_training_starts_from(root, tmp_path, monkeypatch, capsys):
-    config, out = (
-        SAMPNetConfig(32, {"width": 4, "depths": (1, 1, 1)}, width=2),
-        tmp_path / "backbone.safetensors",
-    )
-    monkeypatch.setitem(PRESETS, "small-vmamba", PRESETS["small-vmamba"]._replace(config=config))
-    monkeypatch.setattr(distil_backbone, "imagenet_resnet_file", lambda: None)
-    monkeypatch.setattr(distil_backbone, "pretrained_resnet", lambda path: ResNet18())
-    distil_backbone.main([str(root), str(out), "--epochs", "6"])
-    explained = [float(line.split()[2].rstrip("%")) for line in capsys.readouterr().out.splitlines()]
-    assert explained[-1] > explained[0] + 5
-    torch.testing.assert_close(
-        ScoreRecipe(root, config, out).build_model().backbone.state_dict(), load_file(out)
-    )
+def test_a_vmamba_can_start_from_the_starter_models(root):
+    config = PRESETS["small-vmamba"].config
+    backbone = ScoreRecipe(root, config, STARTER).build_model().backbone
+    torch.testing.assert_close(backbone.state_dict(), load_model(STARTER).backbone.state_dict())

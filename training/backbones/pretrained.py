@@ -15,14 +15,15 @@ from fastcrop.training.extras import import_extra
 from fastcrop.training.storage import read_tensors
 from fastcrop.training.weights import load_exactly
 
-_HEAD = "classifier.head."
+_HEAD, _BACKBONE = "classifier.head.", "backbone."
 _IMAGENET_RESNET = "timm/resnet18.tv_in1k"
 
 
 def load_pretrained(model: VMamba, path: str | Path, *, head: bool = True, key: str = "model") -> None:
     """Load one of the VMamba authors' checkpoints, or a `.safetensors` file from `save_model`.
 
-    Every tensor must fit, or nothing is loaded.
+    From the file of a model that is built on a VMamba, such as a ranker, that backbone is read. Every tensor
+    must fit, or nothing is loaded.
 
     Args:
         head: False keeps the model's own head, to train it on other classes.
@@ -30,7 +31,8 @@ def load_pretrained(model: VMamba, path: str | Path, *, head: bool = True, key: 
     """
     path = Path(path)
     state = read_tensors(path, "weights")[0] if path.suffix == ".safetensors" else read_pickled(path, key)
-    state = {current_name(name): tensor for name, tensor in state.items()}
+    inner = {name.removeprefix(_BACKBONE): t for name, t in state.items() if name.startswith(_BACKBONE)}
+    state = {current_name(name): tensor for name, tensor in (inner or state).items()}
     if not head or model.config.num_classes == 0:
         state = {name: tensor for name, tensor in state.items() if not name.startswith(_HEAD)}
         state |= model.classifier.head.state_dict(prefix=_HEAD)

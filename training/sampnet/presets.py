@@ -5,7 +5,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fastcrop.training.backbones import VMambaConfig
+from fastcrop.training.ranker.network import RankerConfig
 from fastcrop.training.sampnet.network import SAMPNetConfig
 from fastcrop.training.schedule import Schedule
 
@@ -37,7 +37,7 @@ PRESETS = {
     "row9": Preset(SAMPNetConfig(attentional_fusion=False)),
     "small": Preset(_SMALL, replace(_SHORT, epochs=2, backbone_learning_rate=1e-4)),
     "small-vmamba": Preset(
-        replace(_SMALL, backbone=VMambaConfig(width=24, depths=(1, 1, 2), drop_path_rate=0.1)),
+        replace(_SMALL, backbone=RankerConfig().backbone),
         replace(_SHORT, epochs=3, backbone_learning_rate=3e-4),
     ),
 }

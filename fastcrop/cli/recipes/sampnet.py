@@ -18,7 +18,7 @@ PRESETS = {
     "row8": "row2 with attributes",
     "row9": "row5 with attributes",
     "small": "ResNet-18 at 112 px with a narrow head, for a CPU",
-    "small-vmamba": "the same on a small VMamba",
+    "small-vmamba": "the same on the starter model's VMamba",
 }
 _SWITCHES = {
     "weighted_emd": "weigh every image alike (beta = 1)",
