@@ -7,7 +7,9 @@ from typing import Any
 from fastcrop.cli.recipes import stage
 
 DATA = "GAIC v1 or v2, as downloaded"
-PRESETS = stage.PRESETS | {"starter": "a small AesCrop that needs no other stage (the packaged model is from train ranker)"}
+PRESETS = stage.PRESETS | {
+    "starter": "a small AesCrop that needs no other stage (the packaged model is from train ranker)"
+}
 EVALUATION = "A cropper's Acc K/N on GAIC, or its IoU and boundary displacement on FCDB or FLMS."
 
 
