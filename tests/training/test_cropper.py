@@ -10,6 +10,8 @@ from PIL.ExifTags import IFD, Base
 from PIL.PngImagePlugin import PngInfo
 
 from fastcrop.training import Cropper, create_model, load_model, save_model
+from fastcrop.training.cropping import Crop, CropResult
+from fastcrop.training.cropping.original import Original
 from fastcrop.training.photos import normalise, read_photo, square_pixels
 from tests.training.pictures import (
     cmyk_profile,
@@ -261,3 +263,35 @@ def test_misuse_is_named(cropper, weights, tmp_path):
     broken.model.score_head.bias.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="not finite"):
         broken(scene())
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
+@pytest.mark.parametrize(("stored", "factor"), [((1280, 960), 8), ((1284, 960), 4), ((1281, 960), 1)])
+def test_a_thumbnail_from_a_reduced_jpeg_matches_the_full_ones(stored, factor, orientation, tmp_path):
+    patches = np.random.default_rng(0).integers(0, 256, (36, 48, 3), dtype=np.uint8)
+    photo = Image.fromarray(patches).resize(stored)
+    path, box, size = save_oriented(photo, orientation, tmp_path / "a.jpg"), (203, 117, 1003, 917), (48, 48)
+    assert Original(path, 800 / 48)._reduction == factor
+    result, full = CropResult(path, *stored, [Crop(box, 1)], size), Original(path)
+    moved = full.cut(tuple(edge + 2 for edge in box), size)
+    assert distance(result.image(), full.cut(box, size)) < 1.5 < distance(moved, full.cut(box, size))
+
+
+def test_the_smallest_crop_decides_how_much_detail_is_decoded(tmp_path):
+    Image.effect_noise((640, 640), 64).save(path := tmp_path / "a.jpg")
+    crops = [Crop((0, 0, 640, 640), 1), Crop((9, 9, 109, 109), 1)]
+    _, small = CropResult(path, 640, 640, crops, (40, 40)).images()
+    assert distance(small, Original(path).cut(crops[1].box, (40, 40))) == 0
+    with Image.open(path) as mine:
+        assert CropResult(mine, 640, 640, crops[:1], (9, 9)).image().size == (9, 9)
+        assert mine.size == (640, 640)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (20_000, 3), (3, 20_000), (500, 400)])
+def test_the_packaged_model_crops_blank_and_odd_photographs(size):
+    starter, photo = Cropper(device="cpu"), Image.new("RGB", size, "white")
+    for options in {"top": 100}, {"aspect": "1000:1"}, {"size": "50x60"}:
+        for (left, top, right, bottom), score in starter(photo, **options).crops:
+            assert 0 <= left < right <= size[0]
+            assert 0 <= top < bottom <= size[1]
+            assert 0 <= score <= 1

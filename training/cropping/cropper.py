@@ -33,12 +33,12 @@ class CropResult:
         return next(self.images())
 
     def images(self) -> Iterator[Image.Image]:
-        original = Original(self.source)
+        original = self._original()
         return (original.cut(crop.box, self.size) for crop in self.crops)
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """The suffix and contents of each crop's file."""
-        original = Original(self.source)
+        original = self._original()
         return ((original.suffix, original.encode(crop.box, self.size)) for crop in self.crops)
 
     def preview(self) -> Image.Image:
@@ -46,6 +46,14 @@ class CropResult:
         if self.heat is None:
             raise ValueError("a preview needs the heat map: crop with heat=True")
         return draw_preview(self.source, self.crops, self.heat)
+
+    def _original(self) -> Original:
+        if self.size is None:
+            return Original(self.source)
+        width, height = self.size
+        boxes = (crop.box for crop in self.crops)
+        shrinks = (min((right - left) / width, (bottom - top) / height) for left, top, right, bottom in boxes)
+        return Original(self.source, min(shrinks))
 
 
 class Cropper:

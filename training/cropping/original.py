@@ -1,5 +1,6 @@
 """Cutting crops from a photograph at its own resolution, depth and colours."""
 
+import math
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ _SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "WEBP": ".webp", "TIFF": ".tif"}
 _PNG_MODES = ("1", "L", "LA", "P", "PA", "RGB", "RGBA", "I;16", "I;16B")
 _QUALITY = 95
 _HALVED_CHROMA = 2  # Pillow's number for 4:2:0
+_SPARE_DETAIL = 2  # a resize starts from at least this many times its size, as Pillow's thumbnails do
 
 
 def saved_suffix(source: Source) -> str:
@@ -26,10 +28,11 @@ def saved_suffix(source: Source) -> str:
 
 
 class Original:
-    """A decoded, upright photograph."""
+    """A decoded, upright photograph. `shrink` promises that every crop is made that many times smaller."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, shrink: float = 1) -> None:
         with open_photo(source) as stored:
+            self._reduction = 1 if stored is source else _reduce_decoding(stored, shrink / _SPARE_DETAIL)
             self._format = _saved_format(source, stored)
             self._low_bytes = (
                 deep_colour.read_low_bytes(source) if deep_colour.is_deep(source, stored) else None
@@ -41,8 +44,12 @@ class Original:
         self.suffix = _SUFFIXES[self._format]
 
     def cut(self, box: Box, size: tuple[int, int] | None) -> Image.Image:
-        crop = _window(self._image, box)
-        if size is not None:
+        left, top, right, bottom = (edge / self._reduction for edge in box)
+        x, y = math.floor(left), math.floor(top)
+        crop = _window(self._image, (x, y, math.ceil(right), math.ceil(bottom)))
+        if self._reduction > 1 and size is not None:
+            crop = crop.resize(size, Image.Resampling.LANCZOS, (left - x, top - y, right - x, bottom - y))
+        elif size is not None:
             # Unlike a resize, this trims the part of a pixel by which the box misses the shape.
             crop = ImageOps.fit(
                 crop.convert("L") if crop.mode == "1" else crop, size, Image.Resampling.LANCZOS
@@ -62,6 +69,17 @@ class Original:
         except (ValueError, OSError) as error:
             raise ValueError(f"{self._name}: its crop cannot be saved as {self._format} ({error})") from error
         return file.getvalue()
+
+
+def _reduce_decoding(stored: Image.Image, most: float) -> int:
+    """Have a JPEG decoded up to `most` times smaller, by a factor that leaves no padded edge to be turned."""
+    if isinstance(stored, JpegImagePlugin.JpegImageFile):
+        width, height = stored.size
+        for factor in 8, 4, 2:
+            if factor <= most and width % factor == height % factor == 0:
+                stored.draft(None, (width // factor, height // factor))
+                return width // stored.width
+    return 1
 
 
 def _saved_format(source: Source, stored: Image.Image) -> str:
