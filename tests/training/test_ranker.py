@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from fastcrop.cli import main
@@ -37,6 +38,7 @@ def test_answer_lies_between_neighbouring_good_candidates():
     assert (iou(corners[0, 0], good) >= 0.9).all()
     assert torch.equal(chances, chances.sort(descending=True).values)
     assert 0 <= chances.min() < 0.9 < chances.max() <= 1
+    assert not chances.signbit().any()  # -0 would be printed
 
 
 def test_overlaps_share_an_interval_among_cells():
@@ -60,6 +62,27 @@ def test_mirrored_photograph_gets_mirrored_answers():
     other_scores, other_importance = model.score(images.flip(3), size, mirrored(corners))
     torch.testing.assert_close((other_scores, other_importance.flip(2)), (scores, importance))
     torch.testing.assert_close(importance.sum((1, 2)), torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_model_of_another_dtype_gives_the_same_answers(dtype):
+    model, images = create_model("ranker", **TINY_RANKER).eval(), torch.randn(1, 3, 24, 24)
+    size = torch.tensor([[70_000, 50_000]])  # past float16
+    expected = model(images, size)
+    with torch.autocast("cpu"):
+        mixed = model(images, size)
+    for ranking in mixed, model.to(dtype)(images.to(dtype), size):
+        torch.testing.assert_close(ranking[1:], expected[1:], atol=0.03, rtol=0, check_dtype=False)
+
+
+def test_misuse_is_named():
+    model, images = create_model("ranker", **TINY_RANKER), torch.randn(2, 3, 24, 24)
+    for size in torch.tensor([4, 3]), torch.tensor([[4, 3]]), [[4, 3], [4, 3]]:
+        with pytest.raises(ValueError, match=r"^size must be"):
+            model(images, size)
+    for noise in -1, torch.nan:
+        with pytest.raises(ValueError, match=r"^noise must be"):
+            create_model("teacher", noise=noise)
 
 
 def test_ranking_loss_prefers_the_right_order_and_ignores_padding():
@@ -155,8 +178,12 @@ def test_ranker_never_learns_from_an_untrained_teacher(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def test_pretrained_encoders_tell_a_subject_from_its_ground():
-    pytest.importorskip("transformers", reason="needs the teacher extra, and downloads two models")
+def test_pretrained_encoders_tell_a_subject_from_its_ground(monkeypatch):
+    pytest.importorskip("transformers", reason="needs the teacher extra")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for model in "facebook/dinov2-small", "timm/resnet18.tv_in1k":
+        if not isinstance(try_to_load_from_cache(model, "model.safetensors"), str):
+            pytest.skip(f"needs {model}, which `fastcrop train teacher` downloads")
     photo = Image.new("RGB", (320, 160), "skyblue")
     photo.paste(Image.effect_mandelbrot((80, 80), (-2, -1.5, 1, 1.5), 50), (240, 0))
     arrays = encoders.encode(photo)

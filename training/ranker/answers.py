@@ -27,7 +27,7 @@ class Answers(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         candidates, boxes = grid_boxes(steps_per_cell=1), grid_boxes(steps_per_cell=2)
-        coinciding = (iou(candidates[:, None], boxes) >= HIT_IOU + _ROUNDING).float()
+        coinciding = (iou(candidates[:, None], boxes) >= HIT_IOU + _ROUNDING).to(boxes.dtype)
         for name, tensor in {"candidates": candidates, "boxes": boxes, "coinciding": coinciding}.items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -37,7 +37,7 @@ class Answers(nn.Module):
         with without_autocast(scores.device):
             log_misses = F.logsigmoid((bar - scores) / _DOUBT) @ self.coinciding
         log_misses, order = log_misses.sort(dim=1, stable=True)
-        return self.boxes[order], -log_misses.expm1()
+        return self.boxes[order], log_misses.expm1().abs()
 
 
 def grid_boxes(steps_per_cell: int) -> Tensor:

@@ -57,6 +57,10 @@ class Ranker(nn.Module):
     def score(self, images: Tensor, size: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
         """Any boxes' scores, and the cells' importance: each a mean over the image and its mirror image."""
         check_tensor("images", images, ("batch", 3, "H", "W"))
+        if not isinstance(size, Tensor) or size.shape != (len(images), 2):
+            raise ValueError(
+                f"size must be a tensor of widths and heights, ({len(images)}, 2), got {size!r:.80}"
+            )
         cues = self.to_cues(self.backbone.forward_features(torch.cat([images, images.flip(3)])))
         with without_autocast(images.device):
             cues, corners = cues.to(corners.dtype), torch.cat([corners, mirrored(corners)])

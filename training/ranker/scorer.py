@@ -52,7 +52,8 @@ def shapes(corners: Tensor, size: Tensor) -> Tensor:
     """A box's margins, area and aspect, and the photograph's aspect, each spread about 0 on GAIC."""
     low, high = corners.chunk(2, dim=-1)
     width, height = (high - low).clamp(min=1e-3).chunk(2, dim=-1)  # padding has no size
-    aspect = (size[:, 0] / size[:, 1]).log().clamp(-1, 1)[:, None, None].expand_as(width)  # GAIC's range
+    aspect = (size[:, 0] / size[:, 1]).log().clamp(-1, 1)  # GAIC's range
+    aspect = aspect.to(width.dtype)[:, None, None].expand_as(width)
     margins = torch.cat([low, 1 - high], dim=-1)
     return torch.cat(
         [
@@ -67,7 +68,7 @@ def shapes(corners: Tensor, size: Tensor) -> Tensor:
 
 def overlaps(low: Tensor, high: Tensor, cells: int) -> Tensor:
     """The length that each interval shares with each of an axis's cells: (..., cells)."""
-    starts = torch.arange(cells, device=low.device) / cells
+    starts = torch.arange(cells, dtype=low.dtype, device=low.device) / cells
     return (high[..., None].minimum(starts + 1 / cells) - low[..., None].maximum(starts)).clamp(min=0)
 
 

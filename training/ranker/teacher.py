@@ -1,5 +1,6 @@
 """The teacher: a small head on frozen encoders. A thousand photographs are enough to train that."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ COMPONENTS = _PER_ENCODER * len(CHANNELS)
 @dataclass(frozen=True)
 class TeacherConfig:
     noise: float = 0.6  # in training, the deviation of a random gain on each of a photograph's components
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.noise < math.inf:
+            raise ValueError(f"noise must be finite and at least 0, got {self.noise}")
 
 
 class Teacher(nn.Module):
