@@ -4,10 +4,11 @@ import gc
 import statistics
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fastcrop.bench.case import Settings, first_line
 from fastcrop.bench.timing import Work, wall_seconds
+from fastcrop.training.extras import MissingExtraError
 
 _RUNS, _BUDGET_SECONDS = 5, 10
 
@@ -36,6 +37,7 @@ class JobResult:
     ours: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    skipped: bool = False  # for want of an extra, which is no failure
 
 
 def run_job(job: Job, settings: Settings) -> JobResult:
@@ -43,6 +45,8 @@ def run_job(job: Job, settings: Settings) -> JobResult:
     result = JobResult(job.name, job.count, job.unit)
     try:
         result.ours = _median_seconds(job.ours, job.warm_up, settings)
+    except MissingExtraError as error:
+        return replace(result, notes=[str(error)], skipped=True)
     except Exception as error:
         result.notes.append(f"fastcrop failed: {first_line(error)}")
         return result

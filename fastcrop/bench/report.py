@@ -57,7 +57,7 @@ def job_table(title: str, results: Sequence[JobResult]) -> Table:
 
     for result in results:
         if result.ours is None:
-            grid.add_row(result.name, "failed")
+            grid.add_row(result.name, "skipped" if result.skipped else "failed")
             continue
         grid.add_row(result.name, "fastcrop", *figures(result, result.ours), style="bold")
         for name, seconds in result.peers.items():

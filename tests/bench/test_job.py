@@ -7,6 +7,7 @@ import pytest
 from fastcrop.bench.job import Job
 from fastcrop.bench.machine import Limits
 from fastcrop.cli import main
+from fastcrop.training.extras import import_extra
 
 
 @pytest.fixture
@@ -29,6 +30,13 @@ def test_a_job_is_printed_and_recorded_beside_the_peers_that_run(bench):
     assert (result["name"], result["count"], list(result["peers"])) == ("folder", 8, ["plain"])
     assert text.count("photos/s") == 2
     assert "folder: broken did not run: ZeroDivisionError" in text
+
+
+def test_a_plain_install_skips_what_needs_an_extra(bench):
+    status, result, text = bench(Job("epoch", 8, "photos", lambda: import_extra("no_such_library")))
+    assert (status, result["ours"], result["skipped"]) == (0, None, True)
+    assert "epoch: this needs the train extra" in text
+    assert "failed" not in text
 
 
 def test_our_own_failure_fails_the_command(bench):
