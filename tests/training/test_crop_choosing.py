@@ -25,6 +25,13 @@ def test_one_box_is_enough_for_ten_crops(aspect):
     assert len(choose_crops(WHOLE, CERTAIN, (400, 300), top=10, aspect=aspect)) == 10
 
 
+def test_a_box_with_no_chance_is_used_only_if_all_are_so():
+    corners = torch.tensor([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
+    crops = choose_crops(corners, torch.tensor([0.5, 0]), (400, 100), top=3)
+    assert [box[2] <= 200 and score > 0 for box, score in crops] == [True] * 3
+    assert len(choose_crops(corners, torch.zeros(2), (400, 100), top=3)) == 3
+
+
 def test_a_single_pixel_has_one_crop():
     assert [crop.box for crop in choose_crops(WHOLE, CERTAIN, (1, 1), top=5, aspect=0.25)] == [(0, 0, 1, 1)]
 

@@ -34,6 +34,8 @@ def choose_crops(
 
     `weights`, a (rows, columns) map of what matters, places any window that is smaller than its box.
     """
+    hopeful = (scores > 0) | (scores == scores.max())  # half of a ranker's boxes have no chance at all
+    corners, scores = corners[hopeful], scores[hopeful]
     crops: list[Crop] = []
     for windows, merits in _candidates(corners.double(), scores.double(), size, aspect, weights):
         for crop in crops:
