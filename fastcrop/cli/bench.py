@@ -64,6 +64,7 @@ def run(args: Namespace) -> int:
             console.print("", report.table(suite.TITLE, cases), *report.notes(cases), sep="\n")
         if jobs := [result for result in results if isinstance(result, JobResult)]:
             console.print("", report.job_table(suite.TITLE, jobs), *report.notes(jobs), sep="\n")
-        failed |= any(result.ours is None for result in [*cases, *(job for job in jobs if not job.skipped)])
+        failed |= any(case.ours is None for case in cases)
+        failed |= any(job.ours is None and not job.skipped for job in jobs)
     console.print("", *report.legend(device), sep="\n")
     return int(failed)

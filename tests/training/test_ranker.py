@@ -4,7 +4,6 @@ from itertools import product
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from fastcrop.cli import main
@@ -180,6 +179,8 @@ def test_ranker_never_learns_from_an_untrained_teacher(tmp_path, capsys):
 
 def test_pretrained_encoders_tell_a_subject_from_its_ground(monkeypatch):
     pytest.importorskip("transformers", reason="needs the teacher extra")
+    from huggingface_hub import try_to_load_from_cache
+
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for model in "facebook/dinov2-small", "timm/resnet18.tv_in1k":
         if not isinstance(try_to_load_from_cache(model, "model.safetensors"), str):
