@@ -37,9 +37,13 @@ class Batches:
     device: torch.device
     speedups: Speedups
 
+    @property
+    def _prefetches(self) -> bool:
+        return self.device.type == "cuda" if self.speedups.prefetch is None else self.speedups.prefetch
+
     def of(self, steps: range) -> Generator[Work]:
         stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        prepared = self._prefetched(steps) if self.speedups.prefetch else (self._prepare(s) for s in steps)
+        prepared = self._prefetched(steps) if self._prefetches else (self._prepare(s) for s in steps)
         with closing(prepared):
             asked = time.perf_counter()
             for work in prepared:
@@ -64,7 +68,7 @@ class Batches:
         own = processes.own_share(torch.arange(len(indices)))
         # Every process must take part in the backward pass, so one with no example borrows the first.
         passes = list(self._passes(step, indices, own if len(own) else own.new_zeros(1)))
-        if self.device.type == "cuda" and self.speedups.prefetch:
+        if self.device.type == "cuda" and self._prefetches:
             with current(self.device):
                 passes = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in passes]
         return Work(indices, passes, idle=not len(own))

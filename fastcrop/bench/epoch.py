@@ -45,18 +45,19 @@ def epoch_jobs(
     keep_freed_memory()  # as `fastcrop train` does; the baselines gain from it too
     bf16 = settings.dtype == compute_dtype(settings.device) == torch.bfloat16
     settings = replace(settings, dtype=torch.bfloat16 if bf16 else torch.float32)
-    usual = Speedups(bf16=bf16, compile=settings.on_gpu and not settings.quick)
+    usual = Speedups(prefetch=settings.on_gpu, bf16=bf16, compile=settings.on_gpu and not settings.quick)
     trainer = partial(trainer_epoch, recipe, schedule, settings.device)
     job = partial(Job, count=len(recipe.load("train")), unit="photos")
 
     measures = {} if settings.quick else _MEASURES | (_GPU_MEASURES if settings.on_gpu else {})
-    without = {
-        f"fastcrop, no {label}": trainer(replace(usual, **{measure: False}), [])
-        for measure, label in measures.items()
-        if getattr(usual, measure)
-    }
+    toggled = {}
+    for measure, label in measures.items():
+        on = getattr(usual, measure)
+        if on or measure == "prefetch":
+            name_of_row = f"fastcrop, {'no' if on else 'with'} {label}"
+            toggled[name_of_row] = trainer(replace(usual, **{measure: not on}), [])
     said = [f"{recipe.config.image_size} px, batch {schedule.batch_size}."]
-    peers = {**baselines(settings), **without}
+    peers = {**baselines(settings), **toggled}
     yield job(name, ours=trainer(usual, said), peers=peers, remark=lambda: " ".join(said))
     if settings.on_gpu:
         eager = replace(usual, compile=False, cuda_graph=False)

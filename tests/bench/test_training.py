@@ -63,6 +63,6 @@ def test_each_stage_is_timed_beside_the_plain_loop_and_without_each_measure(tmp_
     assert [(result["name"], result["count"]) for result in results] == [
         (name, 32) for name in training.STAGES
     ]
-    without = [f"fastcrop, no {measure}" for measure in ("cache", "prefetching", "fused optimiser")]
+    without = [f"fastcrop, {change}" for change in ("no cache", "with prefetching", "no fused optimiser")]
     assert all(list(result["peers"]) == ["plain loop, our backbone", *without] for result in results)
     assert not (tmp_path / "cache").exists()

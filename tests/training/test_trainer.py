@@ -88,7 +88,7 @@ def test_stopping_and_resuming_gives_the_very_same_files(cropping, tmp_path):
 
 def test_cache_and_prefetching_change_nothing(cropping, tmp_path):
     recipe, expected = cropping
-    start(recipe(), tmp_path, cache=False, prefetch=False).run()
+    start(recipe(), tmp_path, cache=False, prefetch=True).run()
     assert contents(tmp_path) == expected
 
 

@@ -1,8 +1,8 @@
 """Cutting crops from a photograph at its own resolution, depth and colours."""
 
 import math
-from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from PIL import Image, ImageOps, JpegImagePlugin
@@ -63,12 +63,13 @@ class Original:
         if self._low_bytes is not None:
             high, low = _window(self._image, box), _window(self._low_bytes, box)
             return deep_colour.encode_png(high, low, size, self._metadata)
-        file = BytesIO()
         try:
-            self.cut(box, size).save(file, self._format, **self._metadata, **self._options)
+            with TemporaryFile() as file:  # writing to memory, Pillow's encoders hold the interpreter's lock
+                self.cut(box, size).save(file, self._format, **self._metadata, **self._options)
+                file.seek(0)
+                return file.read()
         except (ValueError, OSError) as error:
             raise ValueError(f"{self._name}: its crop cannot be saved as {self._format} ({error})") from error
-        return file.getvalue()
 
 
 def _reduce_decoding(stored: Image.Image, most: float) -> int:
