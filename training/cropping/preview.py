@@ -11,6 +11,7 @@ from fastcrop.training.photos.heat import heat_overlay
 from fastcrop.training.photos.panels import PANEL, panel_of, side_by_side
 
 _COLOURS = ("#ffe119", "#42d4f4", "#f032e6", "#3cb44b", "#f58231", "#ffffff")
+_LABEL_WIDTH, _LABEL_HEIGHT = 60, 18
 
 
 def draw_preview(source: Source, crops: Sequence[Crop], heat: Heat) -> Image.Image:
@@ -30,8 +31,12 @@ def _with_boxes(photo: Image.Image, crops: Sequence[Crop], scale: float) -> Imag
     ranks = [(rank, _COLOURS[rank % len(_COLOURS)]) for rank in reversed(range(len(crops)))]
     for rank, colour in ranks:
         draw.rectangle(boxes[rank], outline=colour, width=2 if rank else 4)
-    for rank, colour in ranks:  # each a line lower, so that boxes with one corner can be told apart
-        corner = boxes[rank][0] + 6, boxes[rank][1] + 4 + 18 * (rank % len(_COLOURS))
+    taken: list[tuple[int, int]] = []
+    for rank, colour in reversed(ranks):
+        x, y = boxes[rank][0] + 6, boxes[rank][1] + 4
+        while any(abs(x - left) < _LABEL_WIDTH and abs(y - top) < _LABEL_HEIGHT for left, top in taken):
+            y += _LABEL_HEIGHT
+        taken.append((x, y))
         text = f"{rank + 1}: {crops[rank].score:.2f}"
-        draw.text(corner, text, colour, font, stroke_width=2, stroke_fill="black")
+        draw.text((x, y), text, colour, font, stroke_width=2, stroke_fill="black")
     return picture
