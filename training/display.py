@@ -20,11 +20,15 @@ def show(figure: float) -> str:
     return f"{figure:#.4g}"
 
 
-def figure_table(title: str, columns: Mapping[str, Mapping[str, float]]) -> Table:
+def shown(figures: Mapping[str, float]) -> dict[str, str]:
+    return {name: show(value) for name, value in figures.items()}
+
+
+def figure_table(title: str, columns: Mapping[str, Mapping[str, str]]) -> Table:
     """A row for each of the first column's figures. Other columns may lack some."""
     table = Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
     for metric in next(iter(columns.values())):
-        table.add_row(metric, *(show(row[metric]) if metric in row else "" for row in columns.values()))
+        table.add_row(metric, *(cells.get(metric, "") for cells in columns.values()))
     return table
 
 
@@ -105,4 +109,4 @@ class Display:
         return f"loss {self._loss_sum / self._loss_count if self._loss_count else math.nan:.3f}  {self._pace}"
 
     def compare(self, columns: Mapping[str, Mapping[str, float]]) -> None:
-        self._console.print(figure_table("validation", columns))
+        self._console.print(figure_table("validation", {name: shown(row) for name, row in columns.items()}))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastcrop.training.photos import SUFFIXES
+from fastcrop.training.photos.finding import names_a_photo
 
 T = TypeVar("T")
 
@@ -34,11 +35,20 @@ def hold_out(examples: Sequence[T], split: str, name: Callable[[T], str], source
 
 
 def list_photos(folder: Path) -> list[Path]:
-    # Names with a leading dot are what macOS leaves in archives.
-    photos = [p for p in sorted(folder.iterdir()) if p.suffix.lower() in SUFFIXES and p.name[0] != "."]
+    photos = [path for path in sorted(folder.iterdir()) if names_a_photo(path.name)]
     if not photos:
         raise ValueError(f"{folder} holds no photographs ({', '.join(SUFFIXES)})")
     return photos
+
+
+def listed_photos(folder: Path, names: Sequence[str]) -> list[Path]:
+    """The files that a split names, all of which must exist."""
+    paths = [folder / name for name in names]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise FileNotFoundError(
+            f"{missing[0]} is missing ({len(missing):,} of this split's {len(paths):,} images are)"
+        )
+    return paths
 
 
 def check_size(path: Path, max_bytes: int) -> None:

@@ -4,9 +4,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from fastcrop.training.aescrop.classifier import ClassifierConfig, CompositionClassifier
+from fastcrop.training.aescrop.classifier import CompositionClassifier
 from fastcrop.training.aescrop.network import AesCrop, AesCropConfig, Detector
 from fastcrop.training.backbones import VARIANTS, VMamba, VMambaConfig
+from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.ranker.network import Ranker, RankerConfig
 from fastcrop.training.ranker.teacher import Teacher, TeacherConfig
 from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
@@ -15,7 +16,7 @@ from fastcrop.training.weights import load_exactly
 
 _MODELS: dict[str, tuple[Any, Any]] = {
     AesCrop.architecture: (AesCrop, AesCropConfig()),
-    CompositionClassifier.architecture: (CompositionClassifier, ClassifierConfig()),
+    CompositionClassifier.architecture: (CompositionClassifier, EncoderConfig()),
     Detector.architecture: (Detector, AesCropConfig(prior="none")),
     Ranker.architecture: (Ranker, RankerConfig()),
     Teacher.architecture: (Teacher, TeacherConfig()),

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 from torch import Tensor, nn
 
-from fastcrop.training.display import show
+from fastcrop.training.display import figure_table, show, shown
 from fastcrop.training.evaluation import predict
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
 
@@ -43,19 +41,16 @@ class Report:
 
     def show(self) -> None:
         columns = {
-            "model": _shown(self.figures),
+            "model": shown(self.figures),
             "95% interval": {
                 name: f"{show(low)} to {show(high)}" for name, (low, high) in self.intervals.items()
             },
-            **{name: _shown(figures) for name, figures in self.baselines.items()},
+            **{name: shown(figures) for name, figures in self.baselines.items()},
             "difference, 95%": {
                 name: f"{low:+.3g} to {high:+.3g}" for name, (low, high) in self.gains.items()
             },
         }
-        columns = {name: cells for name, cells in columns.items() if cells}
-        table = Table("", *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
-        for figure in self.figures:
-            table.add_row(figure, *(cells.get(figure, "") for cells in columns.values()))
+        table = figure_table("", {name: cells for name, cells in columns.items() if cells})
         console = Console(markup=False, highlight=False)
         console.print("{dataset}, {split} split: {images:,} images".format_map(self.facts))
         console.print(table)
@@ -79,7 +74,3 @@ def bootstrap(scores: Mapping[str, Tensor], seed: int) -> Intervals:
     means = torch.stack([values[images].mean(0) for images in draws])
     lows, highs = means.quantile(means.new_tensor([0.025, 0.975]), dim=0).tolist()
     return dict(zip(scores, zip(lows, highs, strict=True), strict=True))
-
-
-def _shown(figures: Figures) -> dict[str, str]:
-    return {name: show(value) for name, value in figures.items()}

@@ -4,7 +4,6 @@ import atexit
 import gc
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,15 +76,15 @@ def _save(
     path = str(result.source)
     crops: list[dict[str, Any]] = [{"box": crop.box, "score": round(crop.score, 4)} for crop in result.crops]
     record = {"path": path, "width": result.width, "height": result.height, "crops": crops}
-    endings = [f"_crop{rank + 1}{saved_suffix(path)}" for rank in range(len(crops))] if with_crops else []
+    suffix = saved_suffix(path) if with_crops else ""
+    endings = [f"_crop{rank + 1}{suffix}" for rank in range(len(crops))] if with_crops else []
     for ending in endings + ["_preview.jpg"] * with_preview:
         folder.path(path, ending)
     if with_crops:
         for crop, ending, (_, contents) in zip(crops, endings, result.files(), strict=True):
             crop["file"] = str(folder.write(path, ending, contents))
     if with_preview:
-        result.preview().save(preview := BytesIO(), "JPEG", quality=90, subsampling="4:4:4")
-        record["preview"] = str(folder.write(path, "_preview.jpg", preview.getvalue()))
+        record["preview"] = str(folder.write_picture(path, "_preview.jpg", result.preview()))
     return record
 
 

@@ -8,18 +8,12 @@ from fastcrop.cli.recipes import RECIPES
 
 # Each of these recipes' modules has `EVALUATION`, its help; `add_eval_arguments(parser)`, which adds
 # --weights and --split; and `evaluate(args, device)`, which returns a `fastcrop.training.report.Report`.
-_NAMES = [
-    "aescrop",
-    "composition",
-    "detection",
-    "sampnet",
-]
+_EVALUATED = {name: module for name, module in RECIPES.items() if hasattr(module, "EVALUATION")}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     recipes = parser.add_subparsers(dest="recipe", required=True)
-    for name in _NAMES:
-        module = RECIPES[name]
+    for name, module in _EVALUATED.items():
         recipe = recipes.add_parser(name, help=module.EVALUATION, description=module.EVALUATION)
         add = recipe.add_argument
         add("--data", type=Path, required=True, metavar="DIR", help="the dataset, as downloaded")

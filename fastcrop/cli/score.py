@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
-from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,8 +67,7 @@ def _record(path: "Source", result: "Score", folder: "OutputFolder | None") -> d
         "patterns": {name: round(weight, 4) for name, weight in result.patterns.items()},
     }
     if folder is not None:
-        result.preview(path).save(preview := BytesIO(), "JPEG", quality=90, subsampling="4:4:4")
-        record["preview"] = str(folder.write(str(path), "_score.jpg", preview.getvalue()))
+        record["preview"] = str(folder.write_picture(str(path), "_score.jpg", result.preview(path)))
     return record
 
 

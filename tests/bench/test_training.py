@@ -11,8 +11,8 @@ from fastcrop.bench.numerics import relative_error
 from fastcrop.bench.plain_loop import PlainLoop, plain_epoch
 from fastcrop.cli import main
 from fastcrop.training.aescrop import composition, detection, recipe
-from fastcrop.training.aescrop.classifier import ClassifierConfig
 from fastcrop.training.aescrop.network import AesCropConfig
+from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.schedule import Schedule
 from tests.training.samples import TINY_AESCROP
 
@@ -25,7 +25,7 @@ def tiny(monkeypatch):
     config, schedule = AesCropConfig(**TINY_AESCROP | {"prior": "mcab"}), Schedule(batch_size=8)
     monkeypatch.setitem(recipe.PRESETS, "small", (config, schedule))
     monkeypatch.setitem(detection.PRESETS, "small", (replace(config, prior="none"), schedule))
-    classifier = ClassifierConfig(config.image_size, config.backbone)
+    classifier = EncoderConfig(config.image_size, config.backbone)
     monkeypatch.setitem(composition.PRESETS, "small", (classifier, schedule))
     monkeypatch.setattr(training, "_SIZE", (60, 48))
     monkeypatch.setattr(training, "_COCO_SIZE", (60, 48))

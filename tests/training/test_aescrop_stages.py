@@ -7,8 +7,8 @@ import torch
 from fastcrop.cli import main
 from fastcrop.training import create_model, load_model, save_model
 from fastcrop.training.aescrop import composition, detection, recipe
-from fastcrop.training.aescrop.classifier import ClassifierConfig
 from fastcrop.training.aescrop.network import AesCropConfig
+from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.evaluation import evaluate
 from fastcrop.training.photos import normalise
 from tests.training.aescrop_samples import make_coco, make_kupcp, save_noise
@@ -44,7 +44,7 @@ def overfit(stage, split, steps):
 
 
 def test_the_classifier_overfits(tmp_path):
-    stage = composition.CompositionRecipe(make_kupcp(tmp_path), ClassifierConfig(8, LEARNER.backbone))
+    stage = composition.CompositionRecipe(make_kupcp(tmp_path), EncoderConfig(8, LEARNER.backbone))
     before, after = overfit(stage, "test", 60)
     assert before["accuracy"] < 50
     assert after["accuracy"] == 100
@@ -133,7 +133,7 @@ def test_weights_that_do_not_fit_are_refused(files, options, fault):
 def test_presets_of_one_name_fit_each_other(preset):
     classifier, detector, config = (module.PRESETS[preset][0] for module in (composition, detection, recipe))
     assert replace(detector, prior="mcab") == config
-    assert classifier == ClassifierConfig(config.image_size, config.backbone)
+    assert classifier == EncoderConfig(config.image_size, config.backbone)
 
 
 def test_the_three_stages_run_in_a_chain(real_data, tmp_path, capsys):

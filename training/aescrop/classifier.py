@@ -1,30 +1,16 @@
 """The composition classifier, whose Grad-CAM maps are MCAB."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor, nn
 
-from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba
 
 # In the order of KU-PCP's columns.
 COMPOSITIONS = (
     *("rule of thirds", "vertical", "horizontal", "diagonal", "curved"),
     *("triangle", "center", "symmetric", "pattern"),
 )
-_ENCODER = VMambaConfig(num_classes=0)
-
-
-@dataclass(frozen=True)
-class ClassifierConfig:
-    """`backbone` also takes a variant's name or a dict."""
-
-    image_size: int = 512
-    backbone: VMambaConfig = _ENCODER
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
-        if self.image_size < 1:
-            raise ValueError(f"image_size must be at least 1, got {self.image_size}")
 
 
 class CompositionClassifier(nn.Module):
@@ -32,7 +18,7 @@ class CompositionClassifier(nn.Module):
 
     architecture = "aescrop_classifier"
 
-    def __init__(self, config: ClassifierConfig, *, backend: str | None = None) -> None:
+    def __init__(self, config: EncoderConfig, *, backend: str | None = None) -> None:
         super().__init__()
         self.config = config
         self.backbone = VMamba(config.backbone, backend=backend)

@@ -8,18 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.training.aescrop import kupcp
-from fastcrop.training.aescrop.classifier import ClassifierConfig, CompositionClassifier
+from fastcrop.training.aescrop.classifier import CompositionClassifier
 from fastcrop.training.aescrop.data import square_photos
 from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
+from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.cache import file_fingerprint, fingerprint
 from fastcrop.training.photos import normalise
 from fastcrop.training.recipe import Batch, Figures, Split
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "paper": (ClassifierConfig(), Schedule()),
+    "paper": (EncoderConfig(), Schedule()),
     "small": (
-        ClassifierConfig(SMALL_MODEL.image_size, SMALL_MODEL.backbone),
+        EncoderConfig(SMALL_MODEL.image_size, SMALL_MODEL.backbone),
         replace(SMALL_SCHEDULE, epochs=30),
     ),
 }
@@ -27,7 +28,7 @@ PRESETS = {
 
 @dataclass
 class CompositionRecipe(Stage):
-    config: ClassifierConfig
+    config: EncoderConfig
 
     monitor = "accuracy"
 

@@ -16,7 +16,7 @@ from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.aescrop.targets import Objects, pad_objects
 from fastcrop.training.cache import Arrays, file_fingerprint, fingerprint
 from fastcrop.training.extras import import_extra
-from fastcrop.training.labels import check_split, hold_out
+from fastcrop.training.labels import check_split, hold_out, listed_photos
 from fastcrop.training.photos import normalise
 from fastcrop.training.pictures import draw_boxes
 from fastcrop.training.recipe import Batch, Figures, Split
@@ -35,12 +35,7 @@ class Source(NamedTuple):
     examples: list[coco.Example]
 
     def paths(self) -> list[Path]:
-        paths = [self.images / example.name for example in self.examples]
-        if missing := [path for path in paths if not path.is_file()]:
-            raise FileNotFoundError(
-                f"{missing[0]} is missing ({len(missing):,} of this split's {len(paths):,} images are)"
-            )
-        return paths
+        return listed_photos(self.images, [example.name for example in self.examples])
 
 
 @dataclass

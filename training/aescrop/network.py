@@ -14,20 +14,18 @@ from fastcrop.training.aescrop.boxes import to_corners
 from fastcrop.training.aescrop.classifier import COMPOSITIONS
 from fastcrop.training.aescrop.decoder import Decoder, mlp
 from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
-from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba, VMambaConfig, vmamba_config
 
 MCAB_PRIORS = ("mcab", "mcab-top")  # every class's map, or only the most probable one's
 PRIORS = (*MCAB_PRIORS, "saliency", "none")
 COCO_CLASSES = 91  # a category's id is its class; 80 are in use
-_ENCODER, _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=0), VMambaConfig(num_classes=len(COMPOSITIONS))
+_COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=len(COMPOSITIONS))
 
 
 @dataclass(frozen=True)
-class AesCropConfig:
+class AesCropConfig(EncoderConfig):
     """The defaults are the paper's. `backbone` and `classifier` also take a variant's name or a dict."""
 
-    image_size: int = 512  # what photographs are resized to; the network itself takes any size
-    backbone: VMambaConfig = _ENCODER
     prior: str = "mcab"
     classifier: VMambaConfig = _COMPOSITION_CLASSIFIER  # only built for MCAB
     width: int = 256
@@ -42,12 +40,12 @@ class AesCropConfig:
         if isinstance(self.classifier, str):
             classifier = replace(classifier, num_classes=_COMPOSITION_CLASSIFIER.num_classes)
         object.__setattr__(self, "classifier", classifier)
-        object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
+        super().__post_init__()
         if self.prior not in PRIORS:
             raise ValueError(f"prior must be one of {', '.join(PRIORS)}, got {self.prior!r}")
         if classifier.num_classes == 0:
             raise ValueError("classifier must have a head, got num_classes=0")
-        for name in ("image_size", "width", "heads", "layers", "feedforward", "queries"):
+        for name in ("width", "heads", "layers", "feedforward", "queries"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
         if self.width % math.lcm(4, self.heads):

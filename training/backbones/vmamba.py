@@ -76,6 +76,24 @@ def vmamba_config(description: VMambaConfig | str | Mapping[str, Any]) -> VMamba
     return description if isinstance(description, VMambaConfig) else VMambaConfig(**description)
 
 
+def headless(description: VMambaConfig | str | Mapping[str, Any]) -> VMambaConfig:
+    """The same, for the backbone of a model that brings its own head."""
+    return replace(vmamba_config(description), num_classes=0)
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """Of a model on a VMamba. `backbone` also takes a variant's name or a dict."""
+
+    image_size: int = 512  # what photographs are resized to; the network itself takes any size
+    backbone: VMambaConfig = VMambaConfig(num_classes=0)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backbone", headless(self.backbone))
+        if self.image_size < 1:
+            raise ValueError(f"image_size must be at least 1, got {self.image_size}")
+
+
 class VMamba(nn.Module):
     """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels)."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -14,7 +15,7 @@ from fastcrop.training.cropping.request import Aspect, Request, Size
 from fastcrop.training.devices import choose_device
 from fastcrop.training.photos import Source
 from fastcrop.training.photos.finding import find_photos
-from fastcrop.training.photos.pipeline import Failure, predict_photos
+from fastcrop.training.photos.pipeline import Failure, predict_one, predict_photos
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,8 @@ class Cropper:
         heat: bool = False,
     ) -> CropResult:
         """The best `top` crops of one file or PIL image. `heat` also keeps the map that a preview shows."""
-        if not isinstance(photo, Image.Image) and (isinstance(photo, list | tuple) or Path(photo).is_dir()):
-            raise ValueError("photo must be one file or image; Cropper.map takes lists and folders")
-        ((_, result),) = self.map(photo, top=top, aspect=aspect, size=size, heat=heat)
-        if isinstance(result, Failure):
-            raise result
-        return result
+        crop = partial(self.map, top=top, aspect=aspect, size=size, heat=heat)
+        return predict_one(photo, crop, "Cropper.map")
 
     def map(
         self,

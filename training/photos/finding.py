@@ -21,9 +21,13 @@ def find_photos(sources: Source | Iterable[Source]) -> list[Source]:
     return found
 
 
+def names_a_photo(name: str) -> bool:
+    # macOS leaves a hidden "._name.jpg", which is no picture, beside each file that it copies.
+    return name.lower().endswith(SUFFIXES) and name[0] != "."
+
+
 def _photos_in(folder: str | os.PathLike[str]) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            # macOS leaves a hidden "._name.jpg", which is no picture, beside each file that it copies.
-            if entry.name.lower().endswith(SUFFIXES) and entry.name[0] != "." and not entry.is_dir():
+            if names_a_photo(entry.name) and not entry.is_dir():
                 yield entry.path

@@ -4,7 +4,10 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
+
+from PIL import Image
 
 from fastcrop.training.storage import write_atomically
 
@@ -35,6 +38,11 @@ class OutputFolder:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(path, contents)
         return path
+
+    def write_picture(self, source: str, ending: str, picture: Image.Image) -> Path:
+        """As a JPEG that keeps thin lines and lettering sharp."""
+        picture.save(file := BytesIO(), "JPEG", quality=90, subsampling="4:4:4")
+        return self.write(source, ending, file.getvalue())
 
 
 def _distinct_stems(inputs: Sequence[str]) -> dict[str, str]:

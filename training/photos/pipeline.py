@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 import torch
+from PIL import Image
 
 from fastcrop.training.photos.formats import Source, open_photo
 
@@ -108,3 +110,15 @@ def predict_photos(
         results = iter(predict(readable) if readable else ())
         for source, item in batch:
             yield source, item if isinstance(item, Failure) else next(results)
+
+
+def predict_one(
+    photo: Source, predict: Callable[[Source], Iterable[tuple[Source, Result | Failure]]], batched: str
+) -> Result:
+    """Its result, or its error raised. `batched` names the method that takes many."""
+    if not isinstance(photo, Image.Image) and (isinstance(photo, list | tuple) or Path(photo).is_dir()):
+        raise ValueError(f"photo must be one file or image; {batched} takes lists and folders")
+    ((_, result),) = predict(photo)
+    if isinstance(result, Failure):
+        raise result
+    return result

@@ -1,6 +1,6 @@
 """The network: a VMamba gives each cell its cues, and a scorer rates candidate crops by them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
 from fastcrop.training.aescrop.boxes import mirrored
-from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba, VMambaConfig
 from fastcrop.training.ranker.answers import Answers
 from fastcrop.training.ranker.scorer import RegionScorer, cue_head, importance
 from fastcrop.training.ranker.teacher import COMPONENTS
@@ -18,16 +18,11 @@ _BACKBONE = VMambaConfig(width=32, depths=(1, 2, 4), mlp_ratio=2.0, drop_path_ra
 
 
 @dataclass(frozen=True)
-class RankerConfig:
-    """The defaults are the starter's. `backbone` also takes a variant's name or a dict."""
+class RankerConfig(EncoderConfig):
+    """The defaults are the starter's."""
 
     image_size: int = 128
     backbone: VMambaConfig = _BACKBONE
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
-        if self.image_size < 1:
-            raise ValueError(f"image_size must be at least 1, got {self.image_size}")
 
 
 class Ranking(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastcrop.training.labels import SPLITS, check_split, hold_out, read_json
+from fastcrop.training.labels import SPLITS, check_split, hold_out, listed_photos, read_json
 from fastcrop.training.sampnet.network import LEVELS
 
 SPLIT_FILE = "split.json"
@@ -53,12 +53,7 @@ def list_split(root: Path, split: str) -> list[str]:
 
 
 def image_paths(root: Path, names: Sequence[str]) -> list[Path]:
-    paths = [root / "images" / name for name in names]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise FileNotFoundError(
-            f"{missing[0]} is missing ({len(missing)} of this split's {len(paths)} images are)"
-        )
-    return paths
+    return listed_photos(root / "images", names)
 
 
 def read_labels(

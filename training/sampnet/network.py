@@ -1,6 +1,6 @@
 """The network of Zhang, Niu and Zhang (2021), with the state dict of their code."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastcrop.nn.channels_last import numbered
 from fastcrop.ops.checks import check_tensor
 from fastcrop.training.backbones.resnet import ResNet18
-from fastcrop.training.backbones.vmamba import VARIANTS, VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.backbones.vmamba import VARIANTS, VMamba, VMambaConfig, headless
 from fastcrop.training.sampnet.patterns import PAPER_PATTERNS, PATTERNS, SALIENCY_SIDE
 from fastcrop.training.sampnet.pooling import GlobalPooling, PatternPooling, pool_saliency
 
@@ -41,7 +41,7 @@ class SAMPNetConfig:
         if self.backbone is None or self.backbone == RESNET:
             object.__setattr__(self, "backbone", None)
         else:
-            object.__setattr__(self, "backbone", replace(vmamba_config(self.backbone), num_classes=0))
+            object.__setattr__(self, "backbone", headless(self.backbone))
         object.__setattr__(self, "patterns", tuple(self.patterns))  # JSON gives lists
         object.__setattr__(self, "scales", tuple(self.scales))
         object.__setattr__(self, "pattern_weights", self.pattern_weights and bool(self.patterns))

@@ -13,7 +13,7 @@ from fastcrop.training.backbones.resnet import fold_batch_norms
 from fastcrop.training.devices import choose_device
 from fastcrop.training.photos import Source, read_photo
 from fastcrop.training.photos.finding import find_photos
-from fastcrop.training.photos.pipeline import Failure, predict_photos
+from fastcrop.training.photos.pipeline import Failure, predict_one, predict_photos
 from fastcrop.training.sampnet.checkpoint import load_sampnet
 from fastcrop.training.sampnet.inputs import assess, read_inputs
 from fastcrop.training.sampnet.network import ATTRIBUTES, LEVELS, mean_score
@@ -53,12 +53,7 @@ class Scorer:
 
     def __call__(self, photo: Source) -> Score:
         """The score of one file or PIL image."""
-        if not isinstance(photo, Image.Image) and (isinstance(photo, list | tuple) or Path(photo).is_dir()):
-            raise ValueError("photo must be one file or image; Scorer.map takes lists and folders")
-        ((_, result),) = self.map(photo)
-        if isinstance(result, Failure):
-            raise result
-        return result
+        return predict_one(photo, self.map, "Scorer.map")
 
     def map(self, photos: Source | Iterable[Source]) -> Iterator[tuple[Source, Score | Failure]]:
         """Each photograph of these files, folders and images, in order, with its score or its error."""
