@@ -1,6 +1,6 @@
 """Assertions on results, by name."""
 
-from fastcrop.bench.numerics import TOLERANCE, in_float64, output_and_gradients, relative_error
+from fastcrop.testing import TOLERANCE, in_float64, output_and_gradients, relative_error
 
 __all__ = ["TOLERANCE", "assert_all_close", "in_float64", "output_and_gradients", "relative_error"]
 

@@ -19,8 +19,8 @@ unwanted = {"triton", "scipy", "cv2", "PIL", "fastcrop.training", "torch._dynamo
 assert not unwanted & set(sys.modules) and not torch.cuda.is_initialized()
 assert fastcrop.__file__.startswith(sys.argv[1])
 
-from fastcrop.bench.inputs import ss2d_inputs
-from fastcrop.bench.numerics import in_float64, output_and_gradients, relative_error
+from fastcrop.testing import ss2d_inputs
+from fastcrop.testing import in_float64, output_and_gradients, relative_error
 from fastcrop.reference.ss2d import ss2d as reference
 import fastcrop.cli, fastcrop.triton_kernels.attention.launch, fastcrop.triton_kernels.ss2d.launch
 import fastcrop.ops.native, fastcrop.training.aescrop.recipe

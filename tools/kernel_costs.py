@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.ops.attention.dropout import Dropout
 from fastcrop.ops.selective_scan.arguments import Scan
+from fastcrop.testing import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.triton_kernels import assignment
 from fastcrop.triton_kernels.attention import launch as attention
 from fastcrop.triton_kernels.selective_scan import launch as selective_scan

@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from fastcrop import flops
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
-from fastcrop.bench.inputs import attention_inputs
 from fastcrop.ops.attention import backends, biased_attention
+from fastcrop.testing import attention_inputs
 
 TITLE = "Biased attention"
 

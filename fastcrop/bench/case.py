@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fastcrop.bench.machine import Limits
-from fastcrop.bench.numerics import TOLERANCE, relative_error
 from fastcrop.bench.timing import median_seconds, peak_bytes, replay_seconds
 from fastcrop.ops.backends import Backends
+from fastcrop.testing import TOLERANCE, relative_error
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastcrop.bench.case import Settings
-from fastcrop.bench.numerics import TOLERANCE, relative_error
 from fastcrop.bench.plain_model import plain_operators, use_authors_backbones
 from fastcrop.bench.timing import Work
+from fastcrop.testing import TOLERANCE, relative_error
 from fastcrop.training.aescrop.stage import Stage
 from fastcrop.training.batches import Batches
 from fastcrop.training.devices import mixed_precision

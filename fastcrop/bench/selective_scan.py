@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fastcrop import flops
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
-from fastcrop.bench.inputs import scan_inputs
 from fastcrop.ops.selective_scan import backends, selective_scan
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
+from fastcrop.testing import scan_inputs
 
 TITLE = "Selective scan"
 

@@ -6,9 +6,9 @@ from itertools import product
 from fastcrop import flops
 from fastcrop.bench import vmamba_peer
 from fastcrop.bench.case import Case, Contender, Settings, differentiated
-from fastcrop.bench.inputs import ss2d_inputs
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.reference.ss2d import ss2d as reference_ss2d
+from fastcrop.testing import ss2d_inputs
 
 TITLE = "SS2D core"
 _LONGEST_GPU_LOOP = 1024  # steps; each is a dozen launches

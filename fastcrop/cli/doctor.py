@@ -13,9 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.bench.machine import describe, summary
-from fastcrop.bench.numerics import TOLERANCE, in_float64, output_and_gradients, relative_error
 from fastcrop.dropin.extensions import EXTENSIONS
 from fastcrop.dropin.imports import installed_copy
 from fastcrop.ops import attention, selective_scan, ss2d
@@ -23,6 +21,15 @@ from fastcrop.ops.backends import Backends
 from fastcrop.reference.attention import biased_attention as reference_attention
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
 from fastcrop.reference.ss2d import ss2d as reference_ss2d
+from fastcrop.testing import (
+    TOLERANCE,
+    attention_inputs,
+    in_float64,
+    output_and_gradients,
+    relative_error,
+    scan_inputs,
+    ss2d_inputs,
+)
 
 _OPERATORS: list[tuple[Backends, Callable[..., Tensor], Callable[..., Tensor], Callable[..., Any]]] = [
     (ss2d.backends, ss2d.ss2d, reference_ss2d, partial(ss2d_inputs, 1, 3, 5, 24, 2, 3)),

@@ -6,9 +6,9 @@ import torch
 from fastcrop.bench import load_suite, report, vmamba_peer
 from fastcrop.bench.case import Case, Contender, Measurement, Settings, differentiated, run_case
 from fastcrop.bench.machine import Limits
-from fastcrop.bench.numerics import relative_error
 from fastcrop.bench.timing import peak_bytes
 from fastcrop.ops.ss2d import backends
+from fastcrop.testing import relative_error
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, quick=True)
 LIMITS = Limits(bytes_per_second=10, flops_per_second=100)

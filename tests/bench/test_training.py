@@ -7,9 +7,9 @@ import torch
 from fastcrop.bench import plain_model, training, vmamba_peer
 from fastcrop.bench.case import Settings
 from fastcrop.bench.machine import Limits
-from fastcrop.bench.numerics import relative_error
 from fastcrop.bench.plain_loop import PlainLoop, plain_epoch
 from fastcrop.cli import main
+from fastcrop.testing import relative_error
 from fastcrop.training.aescrop import composition, detection, recipe
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.backbones.vmamba import EncoderConfig

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastcrop.bench.inputs import scan_inputs
 from fastcrop.reference.selective_scan import selective_scan as reference
+from fastcrop.testing import scan_inputs
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fastcrop.bench.inputs import scan_inputs
 from fastcrop.dropin import mamba_ssm, vmamba
 from fastcrop.reference.selective_scan import selective_scan as reference
+from fastcrop.testing import scan_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
 # The pixels of a 2x3 map, numbered by rows, in the order that each direction visits them.

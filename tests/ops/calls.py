@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastcrop
-from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
+from fastcrop.testing import attention_inputs, scan_inputs, ss2d_inputs
 
 FREE = torch.export.Dim.DYNAMIC
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastcrop import biased_attention
-from fastcrop.bench.inputs import attention_inputs
 from fastcrop.ops.attention import cpu
 from fastcrop.reference import attention as reference
+from fastcrop.testing import attention_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fastcrop
-from fastcrop.bench.inputs import ss2d_inputs
 from fastcrop.ops.backends import BackendError, Backends
 from fastcrop.ops.ss2d import backends as ss2d_backends
+from fastcrop.testing import ss2d_inputs
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 

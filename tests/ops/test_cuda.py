@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fastcrop
-from fastcrop.bench.inputs import scan_inputs, ss2d_inputs
 from fastcrop.ops import native, segments
+from fastcrop.testing import scan_inputs, ss2d_inputs
 from tests import cuda_emulation
 from tests.ops import test_attention, test_selective_scan, test_ss2d
 from tests.ops.calls import every_call

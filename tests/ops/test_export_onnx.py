@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastcrop
-from fastcrop.bench.inputs import attention_inputs, scan_inputs
+from fastcrop.testing import attention_inputs, scan_inputs
 from tests.numerics import TOLERANCE, relative_error
 from tests.ops.calls import Core, dynamic_shapes, every_call
 

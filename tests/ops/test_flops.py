@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastcrop
-from fastcrop.bench.inputs import scan_inputs
+from fastcrop.testing import scan_inputs
 from tests.ops.calls import Attention, Core, Scan, every_call
 
 # At batch 1 and size 1.

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastcrop
-from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
 from fastcrop.ops.assignment import assign
+from fastcrop.testing import attention_inputs, scan_inputs, ss2d_inputs
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nan_filled_allocations")]

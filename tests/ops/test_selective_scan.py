@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastcrop
-from fastcrop.bench.inputs import scan_inputs
 from fastcrop.ops.backends import BackendError
 from fastcrop.ops.selective_scan.arguments import Scan
 from fastcrop.reference.selective_scan import selective_scan as reference
+from fastcrop.testing import scan_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastcrop
-from fastcrop.bench.inputs import scan_inputs
 from fastcrop.ops.selective_scan.arguments import Scan
+from fastcrop.testing import scan_inputs
 from tests.numerics import assert_all_close, in_float64, output_and_gradients
 
 scan = partial(fastcrop.selective_scan, delta_softplus=True)

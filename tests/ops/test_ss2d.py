@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastcrop
-from fastcrop.bench.inputs import ss2d_inputs
 from fastcrop.reference.ss2d import ss2d as reference
+from fastcrop.testing import ss2d_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")

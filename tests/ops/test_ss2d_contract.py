@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastcrop
-from fastcrop.bench.inputs import ss2d_inputs
+from fastcrop.testing import ss2d_inputs
 from tests.numerics import assert_all_close, in_float64, output_and_gradients
 
 

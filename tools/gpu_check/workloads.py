@@ -9,9 +9,8 @@ from torch import Tensor
 
 import fastcrop
 from fastcrop.bench.case import Settings
-from fastcrop.bench.inputs import attention_inputs, scan_inputs, ss2d_inputs
-from fastcrop.bench.numerics import in_float64, output_and_gradients
 from fastcrop.ops.assignment import assign
+from fastcrop.testing import attention_inputs, in_float64, output_and_gradients, scan_inputs, ss2d_inputs
 
 Shape = tuple[int, ...]
 Step = Callable[[], dict[str, Tensor]]
