@@ -1,0 +1,5 @@
+"""Depthwise convolutions, fused with the SiLU after them."""
+
+from fastcrop.ops.convolution.functions import causal_conv1d, causal_conv1d_backward, depthwise_conv2d
+
+__all__ = ["causal_conv1d", "causal_conv1d_backward", "depthwise_conv2d"]
