@@ -28,6 +28,14 @@ def in_float64(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.double() for name, tensor in inputs.items()}
 
 
+def exact_results(
+    reference: Callable[..., Tensor], inputs: Mapping[str, Tensor], grad_output: Tensor
+) -> dict[str, Tensor]:
+    """`output_and_gradients` in float64, on the CPU."""
+    exact = in_float64({name: tensor.cpu() for name, tensor in inputs.items()})
+    return output_and_gradients(reference, exact, grad_output)
+
+
 def ss2d_inputs(
     batch: int,
     height: int,
@@ -44,7 +52,7 @@ def ss2d_inputs(
     generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device)
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
 
     return {
         "x": noise(batch, height, width, channels).to(dtype),
@@ -73,7 +81,7 @@ def attention_inputs(
 
     def split_heads(length: int, head_size: int) -> Tensor:
         return (
-            torch.randn(batch, length, heads, head_size, generator=generator)
+            torch.randn(batch, length, heads, head_size, generator=generator, dtype=torch.float32)
             .to(device, dtype)
             .transpose(1, 2)
         )
@@ -82,7 +90,7 @@ def attention_inputs(
         "q": split_heads(queries, size),
         "k": split_heads(keys, size),
         "v": split_heads(keys, value_size),
-        "prior": (0.01 + torch.rand(batch, keys, generator=generator)).to(device),
+        "prior": (0.01 + torch.rand(batch, keys, generator=generator, dtype=torch.float32)).to(device),
     }
 
 
@@ -102,7 +110,7 @@ def scan_inputs(
     generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device)
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
 
     inputs = {name: noise(batch, dim, length).to(dtype) for name in ["u", "delta", *["z"] * gated]}
     inputs |= {name: noise(batch, groups, states, length).to(dtype) for name in "BC"}

@@ -35,6 +35,7 @@ def compiling_for(target: str) -> Iterator[list[Launch]]:
     driver = mock.Mock()
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = list(TARGETS).index(target)  # Triton caches by device
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": 101376, "multiprocessor_count": 132}
     triton.runtime.driver.set_active(driver)
     launches: list[Launch] = []
     run = triton.JITFunction.run
