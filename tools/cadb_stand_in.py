@@ -15,10 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastcrop.training.aescrop import gaic
-from fastcrop.training.labels import SPLITS
+from fastcrop.training.data import cadb, gaic
+from fastcrop.training.data.labels import SPLITS
 from fastcrop.training.photos import read_photo
-from fastcrop.training.sampnet import cadb
 from fastcrop.training.sampnet.metrics import score_metrics
 from fastcrop.training.sampnet.network import LEVELS
 

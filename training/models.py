@@ -10,8 +10,8 @@ from fastcrop.training.backbones import VARIANTS, VMamba, VMambaConfig
 from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.ranker.network import Ranker, RankerConfig
 from fastcrop.training.ranker.teacher import Teacher, TeacherConfig
+from fastcrop.training.runtime.storage import read_tensors
 from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
-from fastcrop.training.storage import read_tensors
 from fastcrop.training.weights import load_exactly
 
 _MODELS: dict[str, tuple[Any, Any]] = {

@@ -1,37 +1,15 @@
 """What the trainer needs to know about a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from fastcrop.training.cache import Photos
+from fastcrop.training.data.split import Batch, Split
 
-Batch = dict[str, Tensor]
 Figures = dict[str, float]
-
-
-@dataclass
-class Split:
-    """Examples of one shape. `labels` and `counts` are CPU tensors with a row for each."""
-
-    names: Sequence[str]
-    photos: Sequence[Photos] = ()
-    labels: Mapping[str, Tensor] = field(default_factory=dict)
-    counts: Mapping[str, Tensor] = field(default_factory=dict)  # what losses are divided by, once summed
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def batch(self, indices: Tensor, *, cached: bool = True) -> Batch:
-        """The labels and the photographs' tensors of those examples, on the CPU."""
-        batch = {name: tensor[indices] for name, tensor in self.labels.items()}
-        for photos in self.photos:
-            batch |= photos.batch(indices, cached=cached)
-        return batch
 
 
 @dataclass

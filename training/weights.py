@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcrop.training.storage import write_tensors
+from fastcrop.training.runtime.storage import write_tensors
 
 
 def describe(model: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from fastcrop.bench.case import Settings
 from fastcrop.bench.job import Job
 from fastcrop.bench.photo_jobs import run_command, write_photos
-from fastcrop.training.cropping.proposals import Inputs, load_cropping_model, propose
+from fastcrop.training.inference.proposals import Inputs, load_cropping_model, propose
 from fastcrop.training.photos import square_pixels
 
 TITLE = "fastcrop crop"

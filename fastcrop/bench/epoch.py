@@ -15,13 +15,13 @@ import torch
 from fastcrop.bench.case import Settings
 from fastcrop.bench.job import Job, Runner
 from fastcrop.bench.timing import Work
-from fastcrop.training.devices import compute_dtype
-from fastcrop.training.display import Display
 from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.recipe import Recipe
+from fastcrop.training.runtime.devices import compute_dtype
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
 from fastcrop.training.trainer import Trainer
+from fastcrop.training.trainer.display import Display
 
 _MEASURES = {"cache": "cache", "prefetch": "prefetching", "fused_optimizer": "fused optimiser"}
 _GPU_MEASURES = {"bf16": "bf16", "compile": "compiling", "cuda_graph": "CUDA graph"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from fastcrop.bench.case import Settings, first_line
 from fastcrop.bench.timing import Work, wall_seconds
-from fastcrop.training.extras import MissingExtraError
+from fastcrop.training.runtime.extras import MissingExtraError
 
 _RUNS, _BUDGET_SECONDS = 5, 10
 

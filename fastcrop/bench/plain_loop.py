@@ -20,12 +20,12 @@ from fastcrop.bench.plain_model import plain_operators, use_authors_backbones
 from fastcrop.bench.timing import Work
 from fastcrop.testing import TOLERANCE, relative_error
 from fastcrop.training.aescrop.stage import Stage
-from fastcrop.training.batches import Batches
-from fastcrop.training.devices import mixed_precision
 from fastcrop.training.photos import square_pixels
 from fastcrop.training.recipe import Batch
+from fastcrop.training.runtime.devices import mixed_precision
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
+from fastcrop.training.trainer.batches import Batches
 
 _TF32_TOLERANCE = 1e-3  # cuDNN's convolutions use it by default
 

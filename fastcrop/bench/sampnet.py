@@ -14,7 +14,7 @@ from fastcrop.bench.job import Job
 from fastcrop.bench.photo_jobs import run_command, write_photos
 from fastcrop.bench.timing import Work
 from fastcrop.training import create_model
-from fastcrop.training.sampnet import cadb
+from fastcrop.training.data import cadb
 from fastcrop.training.sampnet.presets import PRESETS
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastcrop.training.cropping import CropResult
+    from fastcrop.training.inference import CropResult
     from fastcrop.training.photos.outputs import OutputFolder
 
 _DEFAULT_FOLDER = Path("crops")
@@ -34,9 +34,9 @@ def run(args: Namespace) -> int:
 
     from fastcrop.cli.photo_report import PhotoReport
     from fastcrop.training import Cropper, Scorer
+    from fastcrop.training.inference.pipeline import Failure, map_photos
     from fastcrop.training.photos.finding import find_photos
     from fastcrop.training.photos.outputs import OutputFolder
-    from fastcrop.training.photos.pipeline import Failure, map_photos
 
     atexit.register(gc.freeze)  # collecting torch's modules on the way out takes longer than a photograph
     Image.core.set_blocks_max(16)  # reuse 16 MB blocks, rather than fault in new pages for each photograph
@@ -71,7 +71,7 @@ def _save(
     result: "CropResult", folder: "OutputFolder", *, with_crops: bool, with_preview: bool
 ) -> dict[str, Any]:
     """Write one photograph's files, or none if any of their names is taken. Returns its JSON record."""
-    from fastcrop.training.cropping.original import saved_suffix
+    from fastcrop.training.photos.original import saved_suffix
 
     path = str(result.source)
     crops: list[dict[str, Any]] = [{"box": crop.box, "score": round(crop.score, 4)} for crop in result.crops]

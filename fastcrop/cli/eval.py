@@ -7,7 +7,7 @@ from pathlib import Path
 from fastcrop.cli.recipes import RECIPES
 
 # Each of these recipes' modules has `EVALUATION`, its help; `add_eval_arguments(parser)`, which adds
-# --weights and --split; and `evaluate(args, device)`, which returns a `fastcrop.training.report.Report`.
+# --weights and --split; and `evaluate(args, device)`, which returns a `fastcrop.training.evaluation.report.Report`.
 _EVALUATED = {name: module for name, module in RECIPES.items() if hasattr(module, "EVALUATION")}
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from fastcrop.training.devices import choose_device
+    from fastcrop.training.runtime.devices import choose_device
 
     if args.batch_size < 1:  # now, not after reading the whole dataset
         raise ValueError(f"--batch-size must be at least 1, got {args.batch_size}")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastcrop.training.inference.scorer import Score
     from fastcrop.training.photos import Source
     from fastcrop.training.photos.outputs import OutputFolder
-    from fastcrop.training.sampnet.scorer import Score
 
 _DEFAULT_FOLDER = Path("scores")
 _PATTERNS_SHOWN = 3
@@ -29,11 +29,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from fastcrop.cli.photo_report import PhotoReport
-    from fastcrop.training.display import counting
+    from fastcrop.training.inference.pipeline import Failure, map_photos
+    from fastcrop.training.inference.scorer import Scorer
     from fastcrop.training.photos.finding import find_photos
     from fastcrop.training.photos.outputs import OutputFolder
-    from fastcrop.training.photos.pipeline import Failure, map_photos
-    from fastcrop.training.sampnet.scorer import Scorer
+    from fastcrop.training.trainer.display import counting
 
     paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
     folder = None

@@ -45,9 +45,9 @@ def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
 
 def run(args: Namespace) -> int:
     from fastcrop.training.heap import keep_freed_memory
-    from fastcrop.training.options import configure
     from fastcrop.training.speedups import Speedups
     from fastcrop.training.trainer import Trainer
+    from fastcrop.training.trainer.options import configure
 
     kind, presets = RECIPES[args.recipe].load()
     recipe, schedule = configure(kind, args.data, presets[args.preset], args.options, vars(args))

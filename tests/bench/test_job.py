@@ -7,7 +7,7 @@ import pytest
 from fastcrop.bench.job import Job
 from fastcrop.bench.machine import Limits
 from fastcrop.cli import main
-from fastcrop.training.extras import import_extra
+from fastcrop.training.runtime.extras import import_extra
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from PIL import Image
 
 from fastcrop.cli import main
 from fastcrop.training import create_model, save_model
-from fastcrop.training.report import bootstrap
+from fastcrop.training.evaluation.report import bootstrap
 from tests.training.aescrop_samples import make_fcdb, make_flms, save_noise
 from tests.training.samples import TINY_AESCROP, make_gaic
 

@@ -8,11 +8,11 @@ from PIL import Image
 
 from fastcrop.cli import main
 from fastcrop.training import Scorer, create_model, load_model, save_model
+from fastcrop.training.inference.score_preview import LINES, draw_preview
 from fastcrop.training.photos import normalise, read_photo, square_pixels
 from fastcrop.training.saliency import spectral_saliency
 from fastcrop.training.sampnet.network import ATTRIBUTES
 from fastcrop.training.sampnet.patterns import PAPER_PATTERNS, PATTERNS
-from fastcrop.training.sampnet.preview import LINES, draw_preview
 from tests.golden import fill
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
 

@@ -44,7 +44,9 @@ def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
 
 
 def test_running_out_of_memory_says_what_to_change(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastcrop.training.step.Step.update", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(
+        "fastcrop.training.trainer.step.Step.update", Mock(side_effect=torch.OutOfMemoryError)
+    )
     with pytest.raises(ValueError, match=r"out of memory at --batch-size 8.*--accumulation"):
         run(data, tmp_path, "--preset", "starter")
 

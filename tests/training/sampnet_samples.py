@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from fastcrop.training.sampnet.cadb import ATTRIBUTE_KEYS
+from fastcrop.training.data.cadb import ATTRIBUTE_KEYS
 from tests.training.samples import TINY_BACKBONE
 
 TINY_SAMPNET = {"image_size": 56, "backbone": TINY_BACKBONE, "width": 4}

@@ -5,12 +5,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba
-
-# In the order of KU-PCP's columns.
-COMPOSITIONS = (
-    *("rule of thirds", "vertical", "horizontal", "diagonal", "curved"),
-    *("triangle", "center", "symmetric", "pattern"),
-)
+from fastcrop.training.data.kupcp import COMPOSITIONS
 
 
 class CompositionClassifier(nn.Module):

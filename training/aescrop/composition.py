@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.training.aescrop import kupcp
 from fastcrop.training.aescrop.classifier import CompositionClassifier
-from fastcrop.training.aescrop.data import square_photos
 from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.backbones.vmamba import EncoderConfig
-from fastcrop.training.cache import file_fingerprint, fingerprint
+from fastcrop.training.data import kupcp
+from fastcrop.training.data.cache import file_fingerprint, fingerprint
+from fastcrop.training.data.squares import square_photos
 from fastcrop.training.photos import normalise
 from fastcrop.training.recipe import Batch, Figures, Split
 from fastcrop.training.schedule import Schedule

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fastcrop.training.aescrop import coco
-from fastcrop.training.aescrop.data import square_photos
 from fastcrop.training.aescrop.loss import set_losses
 from fastcrop.training.aescrop.network import AesCropConfig, Detector
 from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
-from fastcrop.training.aescrop.targets import Objects, pad_objects
-from fastcrop.training.cache import Arrays, file_fingerprint, fingerprint
-from fastcrop.training.extras import import_extra
-from fastcrop.training.labels import check_split, hold_out, listed_photos
+from fastcrop.training.data import coco
+from fastcrop.training.data.cache import Arrays, file_fingerprint, fingerprint
+from fastcrop.training.data.labels import check_split, hold_out, listed_photos
+from fastcrop.training.data.squares import square_photos
+from fastcrop.training.data.targets import Objects, pad_objects
 from fastcrop.training.photos import normalise
-from fastcrop.training.pictures import draw_boxes
+from fastcrop.training.photos.drawing import draw_boxes
 from fastcrop.training.recipe import Batch, Figures, Split
+from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {

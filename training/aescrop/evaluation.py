@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fastcrop.training.aescrop import best_crops, metrics
-from fastcrop.training.aescrop.gaic_recipe import targets_of
 from fastcrop.training.aescrop.network import AesCrop
 from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.crops import metrics
+from fastcrop.training.crops.gaic_recipe import targets_of
+from fastcrop.training.data import best_crops
+from fastcrop.training.evaluation.report import RESAMPLES, Report, bootstrap, exact_predictions
 from fastcrop.training.ranker.network import Ranker
 from fastcrop.training.ranker.recipe import RankerRecipe
-from fastcrop.training.report import RESAMPLES, Report, bootstrap, exact_predictions
 
 _MARKS = {
     "FCDB": tuple(best_crops.FCDB_FILES.values()),

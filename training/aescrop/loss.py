@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.assignment import UNMATCHED, assign
-from fastcrop.training.aescrop.boxes import from_corners, generalised_iou, iou, to_corners
 from fastcrop.training.aescrop.network import Detections, Predictions
-from fastcrop.training.aescrop.targets import Objects, Targets
+from fastcrop.training.data.boxes import from_corners, generalised_iou, iou, to_corners
+from fastcrop.training.data.targets import Objects, Targets
 
 GIOU_WEIGHT = FOCAL_WEIGHT = 0.4
 FOCAL_ALPHA = 0.25

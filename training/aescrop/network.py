@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
-from fastcrop.training.aescrop.boxes import to_corners
-from fastcrop.training.aescrop.classifier import COMPOSITIONS
 from fastcrop.training.aescrop.decoder import Decoder, mlp
 from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
 from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.data.boxes import to_corners
+from fastcrop.training.data.coco import COCO_CLASSES
+from fastcrop.training.data.kupcp import COMPOSITIONS
 
 MCAB_PRIORS = ("mcab", "mcab-top")  # every class's map, or only the most probable one's
 PRIORS = (*MCAB_PRIORS, "saliency", "none")
-COCO_CLASSES = 91  # a category's id is its class; 80 are in use
 _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=len(COMPOSITIONS))
 
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fastcrop.training.aescrop.data import crop_photos
-from fastcrop.training.aescrop.gaic_recipe import GaicRecipe, targets_of
 from fastcrop.training.aescrop.handover import load_classifier, start_from_detector
 from fastcrop.training.aescrop.loss import crop_losses
 from fastcrop.training.aescrop.network import MCAB_PRIORS, AesCrop, AesCropConfig
 from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
-from fastcrop.training.cache import Photos, file_fingerprint
-from fastcrop.training.extras import import_extra
+from fastcrop.training.crops.gaic_recipe import GaicRecipe, targets_of
+from fastcrop.training.data.cache import Photos, file_fingerprint
+from fastcrop.training.data.squares import square_photos
 from fastcrop.training.photos import normalise
 from fastcrop.training.recipe import Batch
+from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
@@ -69,7 +69,10 @@ class CropRecipe(GaicRecipe, Stage):
         }
 
     def photos(self, paths: Sequence[Path]) -> Photos:
-        return crop_photos(paths, self.config)
+        config = self.config
+        # The network only reads a saliency map's means over its grid.
+        cells = -(-config.image_size // config.backbone.stride) if config.prior == "saliency" else None
+        return square_photos(paths, config.image_size, cells)
 
     def losses(self, model: Any, batch: Batch) -> Batch:
         batch = self.augment(batch)

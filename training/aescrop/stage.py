@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastcrop.training.aescrop import boxes
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.backbones import VMamba, VMambaConfig, load_pretrained
-from fastcrop.training.jitter import JITTER_DRAWS, jitter_colours
+from fastcrop.training.data import boxes
 from fastcrop.training.photos import normalise
+from fastcrop.training.photos.jitter import JITTER_DRAWS, jitter_colours
 from fastcrop.training.recipe import Batch, Recipe
 from fastcrop.training.schedule import Schedule
 

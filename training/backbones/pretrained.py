@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastcrop.training.backbones.resnet import ResNet18
 from fastcrop.training.backbones.vmamba import VMamba, current_name
-from fastcrop.training.extras import import_extra
-from fastcrop.training.storage import read_tensors
+from fastcrop.training.runtime.extras import import_extra
+from fastcrop.training.runtime.storage import read_tensors
 from fastcrop.training.weights import load_exactly
 
 _HEAD, _BACKBONE = "classifier.head.", "backbone."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fastcrop.training.storage import write_atomically
+from fastcrop.training.runtime.storage import write_atomically
 
 _STEM_BYTES = 200  # leaves room for our endings in a name of 255
 

@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from fastcrop.training.backbones.pretrained import imagenet_resnet_file, pretrained_resnet
-from fastcrop.training.cache import Arrays, Photos
-from fastcrop.training.extras import import_extra
+from fastcrop.training.data.cache import Arrays, Photos
 from fastcrop.training.photos import normalise, read_photo, square_pixels
 from fastcrop.training.ranker.teacher import CHANNELS
+from fastcrop.training.runtime.extras import import_extra
 
 CELLS = 16
 _DINO = "facebook/dinov2-small"

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
-from fastcrop.training.aescrop.boxes import mirrored
 from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba, VMambaConfig
-from fastcrop.training.ranker.answers import Answers
-from fastcrop.training.ranker.scorer import RegionScorer, cue_head, importance
+from fastcrop.training.crops.answers import Answers
+from fastcrop.training.crops.regions import RegionScorer, cue_head, importance
+from fastcrop.training.data.boxes import mirrored
 from fastcrop.training.ranker.teacher import COMPONENTS
 
 _BACKBONE = VMambaConfig(width=32, depths=(1, 2, 4), mlp_ratio=2.0, drop_path_rate=0.0, num_classes=0)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.training.aescrop.gaic_recipe import GaicRecipe
-from fastcrop.training.aescrop.metrics import MOST_RETURNED
-from fastcrop.training.correlation import rank_correlation
+from fastcrop.training.crops.gaic_recipe import GaicRecipe
+from fastcrop.training.crops.metrics import MOST_RETURNED
+from fastcrop.training.evaluation.correlation import rank_correlation
 from fastcrop.training.recipe import Batch, Figures, Split
 
 

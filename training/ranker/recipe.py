@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.autocast import without_autocast
-from fastcrop.training.aescrop.boxes import mirrored
-from fastcrop.training.aescrop.data import square_photos
-from fastcrop.training.cache import Arrays, Photos, file_fingerprint
-from fastcrop.training.jitter import JITTER_DRAWS, jitter_colours
+from fastcrop.training.crops.ranking_loss import ranking_loss, standardised
+from fastcrop.training.crops.regions import CUES
+from fastcrop.training.data.boxes import mirrored
+from fastcrop.training.data.cache import Arrays, Photos, file_fingerprint
+from fastcrop.training.data.squares import square_photos
 from fastcrop.training.models import load_model
 from fastcrop.training.photos import normalise
+from fastcrop.training.photos.jitter import JITTER_DRAWS, jitter_colours
 from fastcrop.training.ranker.encoders import CELLS, encoded_photos
-from fastcrop.training.ranker.loss import ranking_loss, standardised
 from fastcrop.training.ranker.network import Ranker, RankerConfig
 from fastcrop.training.ranker.ranking_recipe import RankingRecipe
-from fastcrop.training.ranker.scorer import CUES
 from fastcrop.training.ranker.teacher import COMPONENTS, Teacher
 from fastcrop.training.ranker.views import VIEW_DRAWS, Views
 from fastcrop.training.recipe import Batch, Split

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastcrop.training.ranker.answers import Answers
-from fastcrop.training.ranker.scorer import RegionScorer, cue_head, importance, overlaps, shape_head, shapes
+from fastcrop.training.crops.answers import Answers
+from fastcrop.training.crops.regions import RegionScorer, cue_head, importance, overlaps, shape_head, shapes
 
 CHANNELS = {"dinov2": 384, "resnet": 128 + 256 + 512}
 _PER_ENCODER = 64

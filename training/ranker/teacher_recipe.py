@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fastcrop.ops.autocast import without_autocast
-from fastcrop.training.aescrop.boxes import mirrored
-from fastcrop.training.cache import Photos
+from fastcrop.training.crops.ranking_loss import ranking_loss, standardised
+from fastcrop.training.data.boxes import mirrored
+from fastcrop.training.data.cache import Photos
 from fastcrop.training.ranker.encoders import encoded_photos
-from fastcrop.training.ranker.loss import ranking_loss, standardised
 from fastcrop.training.ranker.ranking_recipe import RankingRecipe
 from fastcrop.training.ranker.teacher import COMPONENTS, Teacher, TeacherConfig
 from fastcrop.training.recipe import Batch

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastcrop.training.sampnet.cadb import Labels
+from fastcrop.training.data.cadb import Labels
 from fastcrop.training.sampnet.network import Assessment
 
 ATTRIBUTE_WEIGHT = 0.1

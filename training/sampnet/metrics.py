@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fastcrop.training.correlation import correlation, rank_correlation
-from fastcrop.training.sampnet.cadb import Labels
+from fastcrop.training.data.cadb import Labels
+from fastcrop.training.evaluation.correlation import correlation, rank_correlation
 from fastcrop.training.sampnet.loss import earth_movers_distance
 from fastcrop.training.sampnet.network import mean_score
 

@@ -11,11 +11,11 @@ from fastcrop.nn.channels_last import numbered
 from fastcrop.ops.checks import check_tensor
 from fastcrop.training.backbones.resnet import ResNet18
 from fastcrop.training.backbones.vmamba import VARIANTS, VMamba, VMambaConfig, headless
+from fastcrop.training.data.cadb import LEVELS
 from fastcrop.training.sampnet.patterns import PAPER_PATTERNS, PATTERNS, SALIENCY_SIDE
 from fastcrop.training.sampnet.pooling import GlobalPooling, PatternPooling, pool_saliency
 
 RESNET = "resnet18"
-LEVELS = 5
 ATTRIBUTES = ("rule_of_thirds", "balancing_elements", "depth_of_field", "object", "symmetry", "repetition")
 _FULL_SALIENCY = (4 * SALIENCY_SIDE,) * 2
 

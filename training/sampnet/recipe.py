@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fastcrop.training.backbones import VMamba, load_pretrained
 from fastcrop.training.backbones.pretrained import imagenet_resnet_file, pretrained_resnet
-from fastcrop.training.cache import Photos, file_fingerprint, fingerprint
-from fastcrop.training.extras import import_extra
+from fastcrop.training.data import cadb
+from fastcrop.training.data.cache import Photos, file_fingerprint, fingerprint
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
-from fastcrop.training.sampnet import cadb
+from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.sampnet.inputs import assess, read_inputs
 from fastcrop.training.sampnet.loss import score_losses
 from fastcrop.training.sampnet.metrics import constant_metrics, score_metrics

@@ -47,7 +47,7 @@ def add_eval_arguments(parser: ArgumentParser) -> None:
 
 def evaluate(args: Namespace, device: Any) -> Any:
     from fastcrop.training.aescrop.evaluation import evaluate_cropper
-    from fastcrop.training.cropping.proposals import load_cropping_model
+    from fastcrop.training.inference.proposals import load_cropping_model
 
     model = load_cropping_model(args.weights).to(device)
     return evaluate_cropper(

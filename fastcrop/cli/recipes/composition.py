@@ -31,7 +31,7 @@ def evaluate(args: Namespace, device: Any) -> Any:
     from fastcrop.training.aescrop.classifier import CompositionClassifier
     from fastcrop.training.aescrop.composition import CompositionRecipe
     from fastcrop.training.aescrop.handover import load_stage
-    from fastcrop.training.report import Report
+    from fastcrop.training.evaluation.report import Report
 
     model = load_stage(CompositionClassifier, args.weights).to(device)
     return Report.of(CompositionRecipe(args.data, model.config), model, "KU-PCP", args.split, args.batch_size)

@@ -39,8 +39,8 @@ def evaluate(args: Namespace, device: Any) -> Any:
     from fastcrop.training.aescrop.detection import DetectionRecipe
     from fastcrop.training.aescrop.handover import load_stage
     from fastcrop.training.aescrop.network import Detector
-    from fastcrop.training.extras import import_extra
-    from fastcrop.training.report import Report
+    from fastcrop.training.evaluation.report import Report
+    from fastcrop.training.runtime.extras import import_extra
 
     import_extra("pycocotools")  # now, not after running the model
     model = load_stage(Detector, args.weights).to(device)

@@ -52,7 +52,7 @@ def add_eval_arguments(parser: ArgumentParser) -> None:
 
 
 def evaluate(args: Namespace, device: Any) -> Any:
-    from fastcrop.training.report import Report
+    from fastcrop.training.evaluation.report import Report
     from fastcrop.training.sampnet.checkpoint import load_sampnet
     from fastcrop.training.sampnet.recipe import ScoreRecipe
 

@@ -1,0 +1,237 @@
+"""A step can be compiled and captured: nothing in it involves the host."""
+
+import math
+import warnings
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fastcrop.cli.recipes import RECIPES
+from fastcrop.training import create_model, save_model
+from fastcrop.training.evaluation.predictions import evaluate
+from fastcrop.training.runtime import devices
+from fastcrop.training.trainer import cuda_graph, step
+from fastcrop.training.trainer import loop as trainer
+from fastcrop.training.trainer.batches import Batches
+from fastcrop.training.trainer.options import configure
+from tests.training.aescrop_samples import make_coco, make_kupcp
+from tests.training.ranker_samples import TEACHER, TINY_RANKER, make_lessons, use_colour_encoders
+from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
+from tests.training.samples import TINY_AESCROP, TINY_BACKBONE, make_gaic
+from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
+
+AVERAGED = replace(SCHEDULE, average_decay=0.9)
+BACKBONE = TINY_BACKBONE | {"depths": (1,)}  # tracing takes time in proportion
+DETECTOR = TINY_AESCROP | {"backbone": BACKBONE, "layers": 1, "prior": "none"}
+CLASSIFIER = "classifier.safetensors"
+
+
+def make_crops(root):
+    make_gaic(root, train=5, val=1)
+    save_model(create_model("vmamba", **BACKBONE, num_classes=9), root / CLASSIFIER)
+
+
+def make_detections(root):
+    """Only one photograph has an object."""
+    boxes = [[{"category_id": 1, "bbox": [5, 5, 30, 20]}], [], [], [], []]
+    for split in ("train", "val"):
+        make_coco(root / f"{split}2017", root / f"instances_{split}2017.json", boxes)
+
+
+TASKS = {
+    "aescrop": (make_crops, DETECTOR | {"prior": "mcab", "flips": True, "classifier_weights": CLASSIFIER}),
+    "composition": (make_kupcp, {"image_size": 24, "backbone": BACKBONE}),
+    "detection": (make_detections, DETECTOR),
+    "sampnet": (make_cadb, TINY_SAMPNET | {"backbone": "resnet18", "from_scratch": True}),
+    "teacher": (make_lessons, {}),
+    "ranker": (make_lessons, TINY_RANKER | {"teacher_weights": TEACHER}),
+}
+
+
+def start_registered(name, root, monkeypatch, *device, **speedups):
+    use_colour_encoders(monkeypatch)
+    (make, flags), (kind, presets) = TASKS[name], RECIPES[name].load()
+    make(root)
+    flags = {flag: root / value if value in (CLASSIFIER, TEACHER) else value for flag, value in flags.items()}
+    recipe, schedule = configure(kind, root, next(iter(presets.values())), None, flags)
+    return start(recipe, root / "run", replace(AVERAGED, optimizer=schedule.optimizer), *device, **speedups)
+
+
+class NoHostMethods(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("tolist", "numpy", "cpu", "__array__")
+        return function(*args, **kwargs or {})
+
+
+class Recording(TorchDispatchMode):
+    """A CUDA graph for the CPU: the same operators on the same memory, with every Python number frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        masked = "index" in operator.__name__ and any(
+            getattr(leaf, "dtype", None) == torch.bool for leaf in tree_leaves(args[1:2])
+        )
+        sized_by_values = torch.Tag.dynamic_output_shape in operator.tags and "index" not in operator.__name__
+        assert not any([masked, sized_by_values, torch.Tag.data_dependent_output in operator.tags]), operator
+        assert operator is not torch.ops.aten.lift_fresh.default, "a tensor was made from a list"
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, result in self.calls:
+            if operator.namespace != "profiler":
+                for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor):
+                        old.data.copy_(new)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
+    for module in (devices, trainer):  # as on a GPU
+        monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
+    run = start_registered(name, tmp_path, monkeypatch)
+    first, second = Batches(run.data, AVERAGED, run.recipe.draws, run.device, run.speedups).of(range(2))
+    assert run.step.update(first.passes)["loss"].isfinite()
+    # DistributedDataParallel waits for every parameter's gradient, and detection's batch has no object.
+    assert [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None] == []
+    with NoHostMethods(), Recording():
+        figures = run.step.update(second.passes)
+    assert figures["loss"].isfinite()
+
+    graphs = []
+    torch.compiler.reset()
+    losses = torch.compile(
+        run.step.objective.losses, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for work in (first, second):
+        losses(work.passes[0])
+    assert len(graphs) == 1
+    assert math.isfinite(evaluate(run.recipe, run.model, run.validation)[run.recipe.monitor])
+
+
+@pytest.mark.parametrize(
+    "read", [float, torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: x.new_tensor([1])]
+)
+def test_those_checks_see_the_host(read):
+    x = torch.ones(1)
+    with pytest.raises(AssertionError), NoHostMethods(), Recording():
+        read(x)
+
+
+def graphed_on_the_cpu(run, monkeypatch, memory=0):
+    @contextmanager
+    def capture(graph, **_):
+        before = {name: tensor.clone() for name, tensor in run.learner.state().items()}
+        with graph:
+            yield
+        for name, tensor in run.learner.state().items():  # a real capture runs nothing
+            tensor.copy_(before[name])
+
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    cuda = SimpleNamespace(
+        CUDAGraph=Recording,
+        graph=capture,
+        Stream=lambda device: stream,
+        stream=nullcontext,
+        max_memory_allocated=lambda: memory,
+        mem_get_info=lambda: (0, 100),
+        set_sync_debug_mode=lambda mode: None,
+        **dict.fromkeys(["current_stream", "synchronize", "get_sync_debug_mode"], lambda: None),
+    )
+    monkeypatch.setattr(cuda_graph, "torch", SimpleNamespace(cuda=cuda))
+    run.step.graphed = cuda_graph.GraphedStep(run.step.update, run.device, print)
+    return run
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_replayed_steps_give_the_very_same_files(tmp_path, monkeypatch, accumulation):
+    """Rates, dropout and the average change at every step, and each epoch ends with a short batch."""
+    schedule = replace(AVERAGED, batch_size=2 // accumulation, accumulation=accumulation, decay="cosine")
+    recipe = Fit(config=LineConfig(batch_norm=True, dropout=0.5))
+    start(recipe, tmp_path / "plain", schedule).run()
+    run = graphed_on_the_cpu(start(recipe, tmp_path / "graphed", schedule), monkeypatch)
+    run.run()
+    assert run.step.graphed.graph is not None
+    assert contents(tmp_path / "graphed") == contents(tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("memory", "warning"), [(50, "another"), (0, "called a synchronizing CUDA operation")]
+)
+def test_large_step_or_one_that_waits_is_not_captured(tmp_path, monkeypatch, capsys, memory, warning):
+    run = graphed_on_the_cpu(start(Fit(), tmp_path), monkeypatch, memory)
+    during_step(run, 4, partial(warnings.warn, warning)).run()
+    assert run.step.graphed.graph is None
+    assert "No CUDA graph" in capsys.readouterr().out
+
+
+def test_compiling_is_timed_happens_once_and_changes_nothing(tmp_path, monkeypatch, capsys):
+    graphs, recipe = [], Fit(config=LineConfig(batch_norm=True, dropout=0.5))
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda g, _: graphs.append(g) or g))
+    start(recipe, tmp_path / "plain").run()
+    assert not graphs
+    start(recipe, tmp_path / "compiled", compile=True).run()
+    assert (len(graphs), capsys.readouterr().out.count("Compiled in")) == (1, 1)
+    assert contents(tmp_path / "compiled") == contents(tmp_path / "plain")
+
+
+def test_compiler_that_fails_stops_only_a_run_that_asked_for_it(tmp_path, monkeypatch, capsys):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda *_: 1 / 0))
+    with pytest.raises(ValueError, match=r"cannot be compiled: .*division by zero"):
+        start(Fit(), tmp_path, compile=True).run()
+    monkeypatch.setitem(step.STEPS_WORTH_COMPILING, "cpu", 1)
+    assert start(Fit(), tmp_path).run() is None
+    assert capsys.readouterr().out.count("cannot be compiled") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("compile", [False, True])
+def test_every_recipe_is_captured_on_a_gpu(name, compile, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    run = start_registered(name, tmp_path, monkeypatch, "cuda", compile=compile)
+    run.run()
+    assert run.step.graphed.graph is not None
+    assert run.position.skipped == 0
+
+
+@pytest.mark.gpu
+def test_gpu_speedups_and_resuming_change_no_loss(tmp_path):
+    recipe = cropper(make_gaic(tmp_path, train=5, val=1))
+    schedule = replace(AVERAGED, epochs=5, learning_rate=1e-3)
+    off = dict.fromkeys(["prefetch", "fused_optimizer", "cuda_graph"], False)
+    start(recipe, tmp_path / "plain", schedule, "cuda", bf16=False, **off).run()
+    for limit in (7, None):
+        start(recipe, tmp_path / "fast", schedule, "cuda", bf16=False).run(limit)
+    fast, plain = ([line["loss"] for line in records(tmp_path / name)] for name in ("fast", "plain"))
+    assert fast == pytest.approx(plain, rel=1e-2)
+
+
+@pytest.mark.gpu
+def test_replayed_step_skips_a_bad_batch_without_waiting_for_the_gpu(tmp_path):
+    schedule = replace(AVERAGED, epochs=9, batch_size=5)
+    run = start(Fit(config=LineConfig(batch_norm=True)), tmp_path, schedule, "cuda")
+    list(run.steps(5))
+    before = {name: tensor.clone() for name, tensor in run.learner.state().items()}
+    run.data.labels["images"].fill_(torch.nan)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        list(run.steps(9))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(run.learner.state(), before, rtol=0, atol=0)

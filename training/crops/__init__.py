@@ -1,0 +1,1 @@
+"""What the cropping models share: metrics, candidate boxes, pooling over regions, and training on GAIC."""

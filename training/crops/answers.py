@@ -1,0 +1,51 @@
+"""From the scores of candidate crops to ranked boxes."""
+
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastcrop.ops.autocast import without_autocast
+from fastcrop.training.crops.metrics import HIT_IOU, TOP_RATED
+from fastcrop.training.data.boxes import iou
+
+_DOUBT = 0.2  # in a standardised score
+_ROUNDING = 0.002  # of an IoU, since a crop's edges are whole pixels
+
+
+class Answers(nn.Module):
+    """Ranks boxes by their chance of coinciding with one of the five best `candidates`.
+
+    Neighbouring candidates score alike, so a box between several good ones is safer than any one of them.
+    """
+
+    candidates: Tensor
+    boxes: Tensor
+    coinciding: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        candidates, boxes = grid_boxes(steps_per_cell=1), grid_boxes(steps_per_cell=2)
+        coinciding = (iou(candidates[:, None], boxes) >= HIT_IOU + _ROUNDING).to(boxes.dtype)
+        for name, tensor in {"candidates": candidates, "boxes": boxes, "coinciding": coinciding}.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, candidates) scores give corners, (batch, boxes, 4), and their chances, best first."""
+        bar = scores.topk(TOP_RATED[0] + 1).values[:, -2:].mean(1, keepdim=True)
+        with without_autocast(scores.device):
+            log_misses = F.logsigmoid((bar - scores) / _DOUBT) @ self.coinciding
+        log_misses, order = log_misses.sort(dim=1, stable=True)
+        return self.boxes[order], log_misses.expm1().abs()
+
+
+def grid_boxes(steps_per_cell: int) -> Tensor:
+    """The corners of GAIC's 90 candidates on its 12x12 grid; with more steps, of those between them too."""
+    margins = [step / steps_per_cell for step in range(3 * steps_per_cell + 1)]
+    boxes = [
+        (left, top, 11 - right, 11 - bottom)
+        for top, left, bottom, right in product(margins, repeat=4)
+        if (11 - left - right) * (11 - top - bottom) >= 72
+    ]
+    return (torch.tensor(boxes, device="cpu") + 0.5) / 12

@@ -1,0 +1,112 @@
+"""What a person sees of a run."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Column, Table
+
+from fastcrop.ops.ss2d import backends
+from fastcrop.training.runtime import processes
+
+
+def show(figure: float) -> str:
+    """Four digits, for a percentage and for an error of 0.1760 alike."""
+    return f"{figure:#.4g}"
+
+
+def shown(figures: Mapping[str, float]) -> dict[str, str]:
+    return {name: show(value) for name, value in figures.items()}
+
+
+def figure_table(title: str, columns: Mapping[str, Mapping[str, str]]) -> Table:
+    """A row for each of the first column's figures. Other columns may lack some."""
+    table = Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
+    for metric in next(iter(columns.values())):
+        table.add_row(metric, *(cells.get(metric, "") for cells in columns.values()))
+    return table
+
+
+@contextmanager
+def counting(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal; yields the function that advances it."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal or processes.rank() > 0
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of some steps, without validation, saving or compiling."""
+
+    images: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # the seconds of those in which the device had no data
+
+    def __add__(self, other: "Pace") -> "Pace":
+        return Pace(self.images + other.images, self.seconds + other.seconds, self.waited + other.waited)
+
+    def figures(self) -> dict[str, float]:
+        return {"images_a_second": self.images / self.seconds, "waiting_share": self.waited / self.seconds}
+
+    def __str__(self) -> str:
+        return "{images_a_second:.1f} img/s  {waiting_share:.0%} waiting for data".format(**self.figures())
+
+
+class Display:
+    """A progress bar, and a line for each epoch, which is what a log file keeps."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, quiet: bool) -> None:
+        self.device, self.dtype = device, dtype
+        self._console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
+        self._bar = Progress(
+            "{task.description}",
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            "{task.fields[figures]}",
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._start_epoch()
+
+    def _start_epoch(self) -> None:
+        self._pace, self._loss_sum, self._loss_count = Pace(), 0.0, 0
+
+    def kernels(self) -> str:
+        """Asked afresh each time, because a backend that fails is replaced."""
+        return f"{backends.in_use(self.device, self.dtype)} kernels"
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    @contextmanager
+    def progress(self, done: int, total: int) -> Iterator[None]:
+        self._task = self._bar.add_task(self.kernels(), completed=done, total=total, figures="")
+        with self._bar:
+            yield
+        self._bar.remove_task(self._task)
+
+    def advance(self, steps: int, losses: Sequence[float], pace: Pace) -> None:
+        self._pace += pace
+        self._loss_sum += sum(losses)
+        self._loss_count += len(losses)
+        self._bar.update(self._task, advance=steps, description=self.kernels(), figures=self._figures())
+
+    def epoch(self, epoch: int, epochs: int, validation: str = "") -> None:
+        self.say(f"epoch {epoch}/{epochs}  {self._figures()}  {self.kernels()}{validation}")
+        self._start_epoch()
+
+    def _figures(self) -> str:
+        return f"loss {self._loss_sum / self._loss_count if self._loss_count else math.nan:.3f}  {self._pace}"
+
+    def compare(self, columns: Mapping[str, Mapping[str, float]]) -> None:
+        self._console.print(figure_table("validation", {name: shown(row) for name, row in columns.items()}))
