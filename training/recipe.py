@@ -1,15 +1,31 @@
 """What the trainer needs to know about a task."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from argparse import ArgumentParser
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from fastcrop.training.data.split import Batch, Split
+from fastcrop.training.schedule import Schedule
 
 Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A named way to train. It unpacks as `config, schedule`."""
+
+    summary: str
+    config: Any  # the model's
+    schedule: Schedule
+    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of the recipe
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.config, self.schedule))
 
 
 @dataclass
@@ -26,6 +42,15 @@ class Recipe(ABC):
     monitor: ClassVar[str]  # the validation figure that picks the best epoch
     lower_is_better: ClassVar[bool] = False
     draws: ClassVar[int] = 0  # random numbers that `losses` needs for each example
+
+    # What `fastcrop train` shows and offers.
+    summary: ClassVar[str]
+    dataset: ClassVar[str]  # what `root` holds
+    presets: ClassVar[Mapping[str, Preset]]  # the default comes first
+
+    @classmethod  # noqa: B027
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        """A flag has no default, and replaces the field of its name in the configuration or the recipe."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -56,7 +56,7 @@ def cases(settings: Settings) -> Iterator[Job]:
         def baselines(settings: Settings) -> dict[str, Work]:
             return {name: sampnet_peer.epoch(root, settings, tuned=tuned) for name, tuned in peers.items()}
 
-        config, schedule, _ = PRESETS["paper"]
+        config, schedule = PRESETS["paper"]
         yield from epoch_jobs(
             "Epoch", ScoreRecipe(root, config, from_scratch=True), schedule, settings, baselines
         )

@@ -53,7 +53,7 @@ def _cropping(root: Path, preset: str, count: int) -> tuple[Stage, Schedule]:
         scores = random.uniform(1, 4.3, (_RATED_CROPS, 1))  # about 8 are good
         np.savetxt(root / "annotations" / f"{photo.stem}.txt", np.hstack([corners, scores]), "%.2f")
     (config, schedule), weights = recipe.PRESETS[preset], root / "classifier.safetensors"
-    save_model(CompositionClassifier(composition.PRESETS[preset][0]), weights)
+    save_model(CompositionClassifier(composition.PRESETS[preset].config), weights)
     return recipe.CropRecipe(root, config, classifier_weights=weights), schedule
 
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from fastcrop.training.runtime.progress import progress_bar
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
@@ -18,17 +19,8 @@ class PhotoReport:
     def __init__(self, command: str, total: int, *, as_json: bool) -> None:
         self.command, self.as_json, self.status = command, as_json, 0
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Progress(
-            "{task.description}",
-            BarColumn(bar_width=None),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not sys.stderr.isatty(),
-        )
-        self._task = self._bar.add_task(command, total=total)
+        self._bar = progress_bar(self._console)
+        self._task = self._bar.add_task(command, total=total, detail="")
 
     def __enter__(self) -> Self:
         self._bar.start()

@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
     from fastcrop.training.inference.scorer import Scorer
     from fastcrop.training.photos.finding import find_photos
     from fastcrop.training.photos.outputs import OutputFolder
-    from fastcrop.training.trainer.display import counting
+    from fastcrop.training.runtime.progress import counting
 
     paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
     folder = None

@@ -2,28 +2,46 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
-from fastcrop.cli.recipes import RECIPES
+from fastcrop.training.aescrop.composition import CompositionRecipe
+from fastcrop.training.aescrop.detection import DetectionRecipe
+from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.heap import keep_freed_memory
+from fastcrop.training.ranker.recipe import RankerRecipe
+from fastcrop.training.ranker.teacher_recipe import TeacherRecipe
+from fastcrop.training.recipe import Recipe
+from fastcrop.training.sampnet.recipe import ScoreRecipe
+from fastcrop.training.speedups import Speedups
+from fastcrop.training.trainer import Trainer
+from fastcrop.training.trainer.options import configure
+
+RECIPES: dict[str, type[Recipe]] = {
+    "aescrop": CropRecipe,
+    "composition": CompositionRecipe,
+    "detection": DetectionRecipe,
+    "sampnet": ScoreRecipe,
+    "teacher": TeacherRecipe,
+    "ranker": RankerRecipe,
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     recipes = parser.add_subparsers(dest="recipe", required=True)
-    for name, module in RECIPES.items():
-        recipe = recipes.add_parser(name, help=module.__doc__, description=module.__doc__)
-        _add_shared_arguments(recipe, module)
-        module.add_arguments(recipe)
+    for name, kind in RECIPES.items():
+        recipe = recipes.add_parser(name, help=kind.summary, description=kind.summary)
+        _add_shared_arguments(recipe, kind)
+        kind.add_flags(recipe)
 
 
-def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
+def _add_shared_arguments(parser: ArgumentParser, kind: type[Recipe]) -> None:
     add = parser.add_argument
-    presets = "; ".join(f"{name}: {summary}" for name, summary in module.PRESETS.items())
-    add("--data", type=Path, required=True, metavar="DIR", help=module.DATA)
+    presets = "; ".join(f"{name}: {preset.summary}" for name, preset in kind.presets.items())
+    add("--data", type=Path, required=True, metavar="DIR", help=kind.dataset)
     add("--out", type=Path, required=True, metavar="DIR", help="where weights, checkpoint and metrics go")
-    first, *_ = module.PRESETS
-    add("--preset", choices=list(module.PRESETS), default=first, help=f"{presets} (default: {first})")
+    first, *_ = kind.presets
+    add("--preset", choices=list(kind.presets), default=first, help=f"{presets} (default: {first})")
     add("--options", type=Path, metavar="FILE", help="JSON that changes the preset, or a run's options.json")
     add("--max-steps", type=int, metavar="N", help="stop once the run has N steps; it can be resumed")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
@@ -44,13 +62,8 @@ def _add_shared_arguments(parser: ArgumentParser, module: ModuleType) -> None:
 
 
 def run(args: Namespace) -> int:
-    from fastcrop.training.heap import keep_freed_memory
-    from fastcrop.training.speedups import Speedups
-    from fastcrop.training.trainer import Trainer
-    from fastcrop.training.trainer.options import configure
-
-    kind, presets = RECIPES[args.recipe].load()
-    recipe, schedule = configure(kind, args.data, presets[args.preset], args.options, vars(args))
+    kind = RECIPES[args.recipe]
+    recipe, schedule = configure(kind, args.data, kind.presets[args.preset], args.options, vars(args))
     speedups = Speedups(bf16=not args.no_bf16, compile=args.compile, cuda_graph=not args.no_cuda_graph)
     keep_freed_memory()
     try:

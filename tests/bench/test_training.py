@@ -13,6 +13,7 @@ from fastcrop.testing import relative_error
 from fastcrop.training.aescrop import composition, detection, recipe
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.backbones.vmamba import EncoderConfig
+from fastcrop.training.recipe import Preset
 from fastcrop.training.schedule import Schedule
 from tests.training.samples import TINY_AESCROP
 
@@ -23,10 +24,10 @@ NEEDS_VMAMBA = pytest.mark.skipif(not vmamba_peer.is_installed(), reason="needs 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     config, schedule = AesCropConfig(**TINY_AESCROP | {"prior": "mcab"}), Schedule(batch_size=8)
-    monkeypatch.setitem(recipe.PRESETS, "small", (config, schedule))
-    monkeypatch.setitem(detection.PRESETS, "small", (replace(config, prior="none"), schedule))
+    monkeypatch.setitem(recipe.PRESETS, "small", Preset("tiny", config, schedule))
+    monkeypatch.setitem(detection.PRESETS, "small", Preset("tiny", replace(config, prior="none"), schedule))
     classifier = EncoderConfig(config.image_size, config.backbone)
-    monkeypatch.setitem(composition.PRESETS, "small", (classifier, schedule))
+    monkeypatch.setitem(composition.PRESETS, "small", Preset("tiny", classifier, schedule))
     monkeypatch.setattr(training, "_SIZE", (60, 48))
     monkeypatch.setattr(training, "_COCO_SIZE", (60, 48))
 

@@ -89,7 +89,7 @@ def test_bad_options_stop_before_anything_is_written(data, tmp_path, flags, mess
 
 def test_a_cropper_is_not_taken_for_a_classifier(data, tmp_path):
     save_model(create_model("aescrop", **TINY_AESCROP), tmp_path / "cropper.safetensors")
-    with pytest.raises(ValueError, match=r"holds a cropper .*, not a composition classifier"):
+    with pytest.raises(ValueError, match=r"type aescrop, not a composition classifier"):
         run(data, tmp_path / "run", "--classifier-weights", tmp_path / "cropper.safetensors")
 
 

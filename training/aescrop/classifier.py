@@ -12,6 +12,7 @@ class CompositionClassifier(nn.Module):
     """A VMamba that knows the size it was trained at, and whose new head learns apart from its backbone."""
 
     architecture = "aescrop_classifier"
+    default_config = EncoderConfig()
 
     def __init__(self, config: EncoderConfig, *, backend: str | None = None) -> None:
         super().__init__()

@@ -1,6 +1,8 @@
 """The first stage: the composition classifier, on KU-PCP."""
 
+from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,18 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.training.aescrop.classifier import CompositionClassifier
-from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
+from fastcrop.training.aescrop.handover import load_composition_classifier
+from fastcrop.training.aescrop.stage import PAPER, SMALL, SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.backbones.vmamba import EncoderConfig
 from fastcrop.training.data import kupcp
 from fastcrop.training.data.cache import file_fingerprint, fingerprint
 from fastcrop.training.data.squares import square_photos
+from fastcrop.training.evaluation.report import Evaluation, Report
 from fastcrop.training.photos import normalise
-from fastcrop.training.recipe import Batch, Figures, Split
+from fastcrop.training.recipe import Batch, Figures, Preset, Split
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "paper": (EncoderConfig(), Schedule()),
-    "small": (
+    "paper": Preset(PAPER, EncoderConfig(), Schedule()),
+    "small": Preset(
+        SMALL,
         EncoderConfig(SMALL_MODEL.image_size, SMALL_MODEL.backbone),
         replace(SMALL_SCHEDULE, epochs=30),
     ),
@@ -31,6 +36,9 @@ class CompositionRecipe(Stage):
     config: EncoderConfig
 
     monitor = "accuracy"
+    summary = "Train AesCrop's composition classifier on KU-PCP."
+    dataset = "KU-PCP, as downloaded"
+    presets = PRESETS
 
     def build_model(self) -> CompositionClassifier:
         model = CompositionClassifier(self.config)
@@ -75,3 +83,15 @@ class CompositionRecipe(Stage):
 
 def _accuracy(logits: Tensor, flags: Tensor) -> Figures:
     return {"accuracy": 100 * flags.gather(1, logits.argmax(1, keepdim=True)).double().mean().item()}
+
+
+def _add_evaluation_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="from train composition")
+
+
+def _evaluate(args: Namespace, device: torch.device) -> Report:
+    model = load_composition_classifier(args.weights).to(device)
+    return Report.of(CompositionRecipe(args.data, model.config), model, "KU-PCP", args.split, args.batch_size)
+
+
+EVALUATION = Evaluation("A composition classifier's accuracy on KU-PCP.", _add_evaluation_flags, _evaluate)

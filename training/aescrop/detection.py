@@ -1,32 +1,42 @@
 """The second stage: detection pretraining, on COCO-minitrain."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from fastcrop.training.aescrop.handover import load_detector
 from fastcrop.training.aescrop.loss import set_losses
 from fastcrop.training.aescrop.network import AesCropConfig, Detector
-from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
+from fastcrop.training.aescrop.stage import PAPER, SMALL, SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.data import coco
 from fastcrop.training.data.cache import Arrays, file_fingerprint, fingerprint
 from fastcrop.training.data.labels import check_split, hold_out, listed_photos
 from fastcrop.training.data.squares import square_photos
 from fastcrop.training.data.targets import Objects, pad_objects
+from fastcrop.training.evaluation.report import Evaluation, Report
 from fastcrop.training.photos import normalise
 from fastcrop.training.photos.drawing import draw_boxes
-from fastcrop.training.recipe import Batch, Figures, Split
+from fastcrop.training.recipe import Batch, Figures, Preset, Split
 from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "paper": (AesCropConfig(prior="none"), Schedule()),
-    "small": (replace(SMALL_MODEL, prior="none"), replace(SMALL_SCHEDULE, epochs=10)),
+    "paper": Preset(PAPER, AesCropConfig(prior="none"), Schedule()),
+    "small": Preset(SMALL, replace(SMALL_MODEL, prior="none"), replace(SMALL_SCHEDULE, epochs=10)),
 }
 _BOXES_DRAWN = 5
+_PATHS = {
+    "annotations": ("FILE", "the training JSON (default: instances_minitrain2017, then instances_train2017)"),
+    "images": ("DIR", "its images (default: train2017)"),
+    "val_annotations": ("FILE", "the validation JSON (default: instances_val2017, then a tenth of training)"),
+    "val_images": ("DIR", "its images (default: val2017)"),
+}
 
 
 class Source(NamedTuple):
@@ -57,6 +67,14 @@ class DetectionRecipe(Stage):
     val_images: Path | None = None
 
     monitor = "ap"
+    summary = "Pretrain AesCrop as an object detector on COCO-minitrain."
+    dataset = "COCO-minitrain or COCO; files that are not named by a flag are looked for here"
+    presets = PRESETS
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        _add_paths(parser)
+        super().add_flags(parser)
 
     def build_model(self) -> Detector:
         for module in ("scipy.optimize", "pycocotools"):  # now, not after the first epoch
@@ -153,3 +171,26 @@ class DetectionRecipe(Stage):
                 f"with {flag} DIR"
             )
         return Source(annotations, images, coco.read_examples(annotations))
+
+
+def _add_paths(parser: ArgumentParser) -> None:
+    for name, (metavar, summary) in _PATHS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=Path, metavar=metavar, help=summary)
+
+
+def _add_evaluation_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="from train detection")
+    _add_paths(parser)
+
+
+def _evaluate(args: Namespace, device: torch.device) -> Report:
+    import_extra("pycocotools")  # now, not after running the model
+    model = load_detector(args.weights).to(device)
+    recipe = DetectionRecipe(args.data, model.config, **{name: getattr(args, name) for name in _PATHS})
+    report = Report.of(recipe, model, "COCO", args.split, args.batch_size)
+    report.facts["annotations"] = str(recipe.source(args.split).annotations)
+    report.notes = [f"Box AP in percent, against {report.facts['annotations']!r}."]
+    return report
+
+
+EVALUATION = Evaluation("A detector's box AP on COCO.", _add_evaluation_flags, _evaluate, ("train", "val"))

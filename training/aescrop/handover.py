@@ -2,34 +2,33 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastcrop.training.aescrop.classifier import CompositionClassifier
 from fastcrop.training.aescrop.network import AesCrop, Detector
 from fastcrop.training.backbones import VMamba
-from fastcrop.training.models import load_model
+from fastcrop.training.weights import load_as
 
-Model = TypeVar("Model", CompositionClassifier, Detector)
-
-_MADE_BY = {
-    CompositionClassifier: "a composition classifier (from `fastcrop train composition`)",
-    Detector: "a detector (from `fastcrop train detection`)",
-    AesCrop: "a cropper (from `fastcrop train aescrop`)",
-}
+_CLASSIFIER = "a composition classifier (from `fastcrop train composition`)"
 # These leave the meaning of the detector's weights as it is.
 _FREE_TO_CHANGE = ("image_size", "prior", "classifier", "dropout", "drop_path_rate")
 
 
-def load_stage(kind: type[Model], path: Path) -> Model:
-    return _of_kind(kind, load_model(path), path)
+def load_detector(path: Path) -> Detector:
+    return load_as(path, [Detector], "a detector (from `fastcrop train detection`)")
+
+
+def load_composition_classifier(path: Path) -> CompositionClassifier:
+    return load_as(path, [CompositionClassifier], _CLASSIFIER)
 
 
 def load_classifier(path: Path, image_size: int) -> VMamba:
     """MCAB's classifier: the composition stage's, or any VMamba with a head."""
-    model = load_model(path)
-    if isinstance(model, VMamba) and model.config.num_classes:
-        return model
-    classifier = _of_kind(CompositionClassifier, model, path)
+    classifier = load_as(path, [CompositionClassifier, VMamba], _CLASSIFIER)
+    if isinstance(classifier, VMamba):
+        if not classifier.config.num_classes:
+            raise ValueError(f"{path} holds a VMamba with no head, not {_CLASSIFIER}")
+        return classifier
     if classifier.config.image_size != image_size:
         raise ValueError(
             f"{path} was trained at {classifier.config.image_size} px, and would be shown this model's "
@@ -40,7 +39,7 @@ def load_classifier(path: Path, image_size: int) -> VMamba:
 
 def start_from_detector(model: AesCrop, path: Path) -> None:
     """Take all of a detector but its score head."""
-    detector = load_stage(Detector, path)
+    detector = load_detector(path)
     theirs, ours = _shape(detector), _shape(model)
     if differing := [name for name in ours if theirs[name] != ours[name]]:
         name = differing[0]
@@ -51,13 +50,6 @@ def start_from_detector(model: AesCrop, path: Path) -> None:
     for name, part in detector.named_children():
         if part is not detector.score_head:
             model.get_submodule(name).load_state_dict(part.state_dict())
-
-
-def _of_kind(kind: type[Model], model: Any, path: Path) -> Model:
-    if not isinstance(model, kind):
-        held = _MADE_BY.get(type(model), f"a {model.architecture} model")
-        raise ValueError(f"{path} holds {held}, not {_MADE_BY[kind]}")
-    return model
 
 
 def _shape(model: AesCrop | Detector) -> dict[str, Any]:

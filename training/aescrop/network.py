@@ -117,6 +117,7 @@ class Detector(_BoxPredictor):
     """AesCrop as it is pretrained: COCO's classes, and no prior."""
 
     architecture = "aescrop_detector"
+    default_config = AesCropConfig(prior="none")
 
     def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
         if config.prior != "none":
@@ -129,6 +130,7 @@ class Detector(_BoxPredictor):
 
 class AesCrop(_BoxPredictor):
     architecture = "aescrop"
+    default_config = AesCropConfig()
 
     def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
         super().__init__(config, 1, backend)

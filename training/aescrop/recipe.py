@@ -1,5 +1,6 @@
 """The third stage: cropping, on GAIC."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,19 +9,21 @@ from typing import Any
 from fastcrop.training.aescrop.handover import load_classifier, start_from_detector
 from fastcrop.training.aescrop.loss import crop_losses
 from fastcrop.training.aescrop.network import MCAB_PRIORS, AesCrop, AesCropConfig
-from fastcrop.training.aescrop.stage import SMALL_MODEL, SMALL_SCHEDULE, Stage
+from fastcrop.training.aescrop.stage import PAPER, SMALL, SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.crops.gaic_recipe import GaicRecipe, targets_of
 from fastcrop.training.data.cache import Photos, file_fingerprint
 from fastcrop.training.data.squares import square_photos
 from fastcrop.training.photos import normalise
-from fastcrop.training.recipe import Batch
+from fastcrop.training.recipe import Batch, Preset
 from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "paper": (AesCropConfig(), Schedule()),
-    "small": (SMALL_MODEL, SMALL_SCHEDULE),
-    "starter": (replace(SMALL_MODEL, prior="saliency"), SMALL_SCHEDULE),
+    "paper": Preset(PAPER, AesCropConfig(), Schedule()),
+    "small": Preset(SMALL, SMALL_MODEL, SMALL_SCHEDULE),
+    "starter": Preset(
+        "a small AesCrop that needs no other stage", replace(SMALL_MODEL, prior="saliency"), SMALL_SCHEDULE
+    ),
 }
 
 
@@ -31,6 +34,21 @@ class CropRecipe(GaicRecipe, Stage):
     config: AesCropConfig
     classifier_weights: Path | None = None
     detector_weights: Path | None = None
+
+    summary = "Train the AesCrop cropper on GAIC."
+    presets = PRESETS
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add(
+            "--prior",
+            choices=["mcab", "mcab-top", "saliency", "none"],
+            help="what guides attention; mcab-top is the most probable class's map alone",
+        )
+        add("--classifier-weights", type=Path, metavar="FILE", help="from train composition; mcab needs them")
+        add("--detector-weights", type=Path, metavar="FILE", help="from train detection (default: none)")
+        super().add_flags(parser)
 
     def build_model(self) -> AesCrop:
         self._check_starting_weights()

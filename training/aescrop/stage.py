@@ -1,5 +1,6 @@
 """What AesCrop's three training stages share."""
 
+from argparse import ArgumentParser, BooleanOptionalAction
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from fastcrop.training.photos.jitter import JITTER_DRAWS, jitter_colours
 from fastcrop.training.recipe import Batch, Recipe
 from fastcrop.training.schedule import Schedule
 
+PAPER = "the paper's model and schedule"
+SMALL = "a model that trains on a CPU, and fits the other stages' small ones"
 # Every stage's "small" preset is cut from these, so that each takes the others' weights.
 SMALL_MODEL = AesCropConfig(
     image_size=128,
@@ -38,6 +41,17 @@ class Stage(Recipe):
     jitter: bool = True  # vary their saturation, hue and contrast
 
     draws = JITTER_DRAWS + 1
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--backbone", metavar="NAME", help="a VMamba variant in place of the preset's")
+        add("--backbone-weights", type=Path, metavar="FILE", help="a VMamba checkpoint (default: none)")
+        add("--image-size", type=int, metavar="PIXELS", help="the side that photographs are resized to")
+        if all(isinstance(preset.config, AesCropConfig) for preset in cls.presets.values()):
+            add("--layers", type=int, metavar="N", help="the decoder's depth")
+        add("--flips", action=BooleanOptionalAction, help="mirror half of the training photographs")
+        add("--jitter", action=BooleanOptionalAction, help="vary their saturation, hue and contrast")
 
     def start_backbone(self, backbone: VMamba) -> None:
         if self.backbone_weights is not None:

@@ -98,6 +98,7 @@ class VMamba(nn.Module):
     """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels)."""
 
     architecture = "vmamba"
+    default_config = VMambaConfig()
 
     def __init__(self, config: VMambaConfig, *, backend: str | None = None) -> None:
         super().__init__()

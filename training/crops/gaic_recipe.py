@@ -20,6 +20,7 @@ class GaicRecipe(Recipe):
     """`predict` gives ranked "corners". A split's labels are the fields of `Targets`."""
 
     monitor = "acc_mean"
+    dataset = "GAIC v1 or v2, as downloaded"
 
     @abstractmethod
     def photos(self, paths: Sequence[Path]) -> Photos:

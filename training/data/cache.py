@@ -19,9 +19,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 import fastcrop
+from fastcrop.folders import cache_folder
 from fastcrop.training.runtime import processes
+from fastcrop.training.runtime.progress import counting
 from fastcrop.training.runtime.storage import write_atomically
-from fastcrop.training.trainer.display import counting
 
 Arrays = dict[str, Tensor]
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Photos:
     ) -> None:
         self.paths, self.prepare = paths, prepare
         key = json.dumps([fastcrop.__version__, PIL.__version__, settings], sort_keys=True)
-        self.folder = _folder("photos") / _short_hash(key.encode())
+        self.folder = cache_folder("photos") / _short_hash(key.encode())
         self._digests = _digests(paths)
 
     def build(self, read_labels: Callable[[int, Arrays], Any] = lambda index, arrays: None) -> list[Any]:
@@ -79,7 +80,7 @@ class Photos:
 
 def _evict_unused() -> None:
     """Each new size, and each upgrade of fastcrop or Pillow, leaves a whole dataset's entries behind."""
-    for folder in _folder("photos").glob(_SETTING_GLOB):
+    for folder in cache_folder("photos").glob(_SETTING_GLOB):
         with suppress(OSError):  # another run is doing the same, or they are another user's
             if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
                 for entry in folder.glob(_ENTRY_GLOB):
@@ -99,7 +100,7 @@ def file_fingerprint(path: Path | None) -> str | None:
 def _digests(paths: Sequence[Path]) -> list[str]:
     """Each file's SHA-256, remembered for as long as the file keeps its size and times."""
     memos = {
-        folder: _folder("hashes") / f"{_short_hash(os.fsencode(folder.resolve()))}.json"
+        folder: cache_folder("hashes") / f"{_short_hash(os.fsencode(folder.resolve()))}.json"
         for folder in {path.parent for path in paths}
     }
     known: dict[Path, dict[str, str]] = defaultdict(dict)
@@ -166,11 +167,6 @@ def _store(path: Path, contents: bytes) -> None:
         raise _CacheError(
             f"cannot write the cache ({error}): set FASTCROP_CACHE to another folder"
         ) from error
-
-
-def _folder(name: str) -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("FASTCROP_CACHE") or caches / "fastcrop").expanduser() / name
 
 
 def _digest(path: Path) -> str:

@@ -1,16 +1,17 @@
 """The result of an evaluation, for a person or a program."""
 
-from collections.abc import Mapping, Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from rich.console import Console
 from torch import Tensor, nn
 
 from fastcrop.training.evaluation.predictions import predict
+from fastcrop.training.evaluation.tables import figure_table, show, shown
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
-from fastcrop.training.trainer.display import figure_table, show, shown
 
 Intervals = dict[str, tuple[float, float]]
 
@@ -56,6 +57,15 @@ class Report:
         console.print(table)
         for note in self.notes:
             console.print(note, soft_wrap=True)
+
+
+class Evaluation(NamedTuple):
+    """What `fastcrop eval` shows, offers and runs for one kind of model."""
+
+    summary: str
+    add_flags: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace, torch.device], Report]
+    splits: Sequence[str] = ("train", "val", "test")  # the default comes last
 
 
 def exact_predictions(recipe: Recipe, model: nn.Module, data: Split, batch_size: int) -> Batch:

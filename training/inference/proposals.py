@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastcrop.training.aescrop.network import AesCrop
-from fastcrop.training.models import load_model
 from fastcrop.training.photos import Source, normalise, read_photo, read_reduced, square_pixels
 from fastcrop.training.ranker.network import Ranker
 from fastcrop.training.saliency import spectral_saliency
+from fastcrop.training.weights import load_as
 
 STARTER = Path(__file__).parents[1] / "ranker" / "starter.safetensors"
 _PRIOR_GRID = (32, 32)
@@ -39,12 +39,7 @@ class Proposals(NamedTuple):
 
 
 def load_cropping_model(weights: str | Path | None) -> AesCrop | Ranker:
-    model = load_model(STARTER if weights is None else weights)
-    if not isinstance(model, AesCrop | Ranker):
-        raise ValueError(
-            f"{weights} holds a {model.architecture} model, and cropping needs an aescrop or a ranker"
-        )
-    return model
+    return load_as(STARTER if weights is None else weights, [AesCrop, Ranker], "an AesCrop or a ranker")
 
 
 def read_inputs(model: AesCrop | Ranker, source: Source, *, with_heat: bool) -> Inputs:

@@ -33,6 +33,7 @@ class Ranking(NamedTuple):
 
 class Ranker(nn.Module):
     architecture = "ranker"
+    default_config = RankerConfig()
 
     def __init__(self, config: RankerConfig, *, backend: str | None = None) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """The ranker's training: it imitates the teacher on random views, and the raters on whole photographs."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,6 @@ from fastcrop.training.crops.regions import CUES
 from fastcrop.training.data.boxes import mirrored
 from fastcrop.training.data.cache import Arrays, Photos, file_fingerprint
 from fastcrop.training.data.squares import square_photos
-from fastcrop.training.models import load_model
 from fastcrop.training.photos import normalise
 from fastcrop.training.photos.jitter import JITTER_DRAWS, jitter_colours
 from fastcrop.training.ranker.encoders import CELLS, encoded_photos
@@ -24,11 +24,13 @@ from fastcrop.training.ranker.network import Ranker, RankerConfig
 from fastcrop.training.ranker.ranking_recipe import RankingRecipe
 from fastcrop.training.ranker.teacher import COMPONENTS, Teacher
 from fastcrop.training.ranker.views import VIEW_DRAWS, Views
-from fastcrop.training.recipe import Batch, Split
+from fastcrop.training.recipe import Batch, Preset, Split
 from fastcrop.training.schedule import Schedule
+from fastcrop.training.weights import load_as
 
 PRESETS = {
-    "starter": (
+    "starter": Preset(
+        "the model that comes with the package",
         RankerConfig(),
         Schedule(
             epochs=200,
@@ -53,15 +55,21 @@ class RankerRecipe(RankingRecipe):
     teacher_weights: Path | None = None
 
     draws = VIEW_DRAWS + JITTER_DRAWS
+    summary = "Train a ranker, a cropper that scores candidate boxes, on GAIC."
+    presets = PRESETS
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--teacher-weights", type=Path, metavar="FILE", help="from train teacher")
+        add("--image-size", type=int, metavar="PIXELS", help="the side that photographs are resized to")
 
     @cached_property
     def teacher(self) -> Teacher:
         advice = "make one with `fastcrop train teacher`, and give --teacher-weights DIR/best.safetensors"
         if self.teacher_weights is None:
             raise ValueError(f"the ranker learns from a trained teacher: {advice}")
-        if not isinstance(teacher := load_model(self.teacher_weights), Teacher):
-            raise ValueError(f"{self.teacher_weights} holds a {teacher.architecture} model: {advice}")
-        return teacher
+        return load_as(self.teacher_weights, [Teacher], f"a teacher: {advice}")
 
     def build_model(self) -> Ranker:
         model = Ranker(self.config)

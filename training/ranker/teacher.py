@@ -26,6 +26,7 @@ class TeacherConfig:
 
 class Teacher(nn.Module):
     architecture = "teacher"
+    default_config = TeacherConfig()
 
     def __init__(self, config: TeacherConfig, *, backend: str | None = None) -> None:
         super().__init__()

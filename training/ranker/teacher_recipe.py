@@ -16,11 +16,12 @@ from fastcrop.training.data.cache import Photos
 from fastcrop.training.ranker.encoders import encoded_photos
 from fastcrop.training.ranker.ranking_recipe import RankingRecipe
 from fastcrop.training.ranker.teacher import COMPONENTS, Teacher, TeacherConfig
-from fastcrop.training.recipe import Batch
+from fastcrop.training.recipe import Batch, Preset
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "starter": (
+    "starter": Preset(
+        "the packaged model's teacher",
         TeacherConfig(),
         Schedule(
             epochs=16,
@@ -40,6 +41,8 @@ class TeacherRecipe(RankingRecipe):
     config: TeacherConfig
 
     draws = 1 + COMPONENTS
+    summary = "Train the ranker's teacher on GAIC: a head on DINOv2 and ResNet-18, which it downloads."
+    presets = PRESETS
 
     def build_model(self) -> Teacher:
         model, data = Teacher(self.config), self.load("train")

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from fastcrop.training.backbones.pretrained import read_pickled
-from fastcrop.training.models import create_model, load_model
 from fastcrop.training.sampnet.network import SAMPNet
-from fastcrop.training.weights import load_exactly
+from fastcrop.training.weights import load_as, load_exactly
 
 WHERE_TO_GET_WEIGHTS = (
     "download the authors' samp_net.pth (about 180 MB) from the links in the README of "
@@ -24,10 +23,7 @@ def load_sampnet(path: str | Path | None, *, backend: str | None = None) -> SAMP
     if not path.is_file():
         raise FileNotFoundError(f"there is no weights file at {path}: {WHERE_TO_GET_WEIGHTS}")
     if path.suffix.lower() == ".safetensors":
-        model = load_model(path, backend=backend)
-        if not isinstance(model, SAMPNet):
-            raise ValueError(f"{path} holds a model of type {model.architecture}, not SAMP-Net")
-        return model
-    state, model = read_pickled(path), create_model(SAMPNet.architecture)
+        return load_as(path, [SAMPNet], "SAMP-Net", backend=backend)
+    state, model = read_pickled(path), SAMPNet(SAMPNet.default_config)
     load_exactly(model, state, path)
     return model.eval()

@@ -74,6 +74,7 @@ def mean_score(distribution: Tensor) -> Tensor:
 
 class SAMPNet(nn.Module):
     architecture = "sampnet"
+    default_config = SAMPNetConfig()
 
     def __init__(self, config: SAMPNetConfig, *, backend: str | None = None) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Training SAMP-Net on CADB: what the trainer needs to know about the task."""
 
+from argparse import ArgumentParser
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,6 +19,15 @@ from fastcrop.training.sampnet.inputs import assess, read_inputs
 from fastcrop.training.sampnet.loss import score_losses
 from fastcrop.training.sampnet.metrics import constant_metrics, score_metrics
 from fastcrop.training.sampnet.network import SAMPNet, SAMPNetConfig
+from fastcrop.training.sampnet.presets import PRESETS
+
+_SWITCHES = {
+    "weighted_emd": "weigh every image alike (beta = 1)",
+    "pattern_weights": "add up the patterns' vectors",
+    "saliency": "pool the features alone",
+    "attributes": "no attribute branch or loss",
+    "attentional_fusion": "join attribute and composition features as they are",
+}
 
 
 @dataclass
@@ -31,6 +41,29 @@ class ScoreRecipe(Recipe):
 
     monitor = "emd_1"
     lower_is_better = True
+    summary = "Train the SAMP-Net composition scorer on CADB."
+    dataset = "CADB_Dataset, as downloaded"
+    presets = PRESETS
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--backbone", metavar="NAME", help="resnet18 or a VMamba variant, in place of the preset's")
+        add(
+            "--backbone-weights",
+            type=Path,
+            metavar="FILE",
+            help="default for ResNet-18: ImageNet's, downloaded",
+        )
+        add("--from-scratch", action="store_true", default=None, help="allow a backbone with random weights")
+        add(
+            "--patterns",
+            nargs="*",
+            metavar="NAME",
+            help="in place of the preset's; none averages the whole map",
+        )
+        for name, summary in _SWITCHES.items():
+            add(f"--no-{name.replace('_', '-')}", dest=name, action="store_false", default=None, help=summary)
 
     def build_model(self) -> SAMPNet:
         # Now, not after a download and a pass over the whole dataset.

@@ -1,45 +1,16 @@
 """What a person sees of a run."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.table import Column, Table
 
 from fastcrop.ops.ss2d import backends
-from fastcrop.training.runtime import processes
-
-
-def show(figure: float) -> str:
-    """Four digits, for a percentage and for an error of 0.1760 alike."""
-    return f"{figure:#.4g}"
-
-
-def shown(figures: Mapping[str, float]) -> dict[str, str]:
-    return {name: show(value) for name, value in figures.items()}
-
-
-def figure_table(title: str, columns: Mapping[str, Mapping[str, str]]) -> Table:
-    """A row for each of the first column's figures. Other columns may lack some."""
-    table = Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE)
-    for metric in next(iter(columns.values())):
-        table.add_row(metric, *(cells.get(metric, "") for cells in columns.values()))
-    return table
-
-
-@contextmanager
-def counting(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal; yields the function that advances it."""
-    console = Console(stderr=True)
-    hidden = not console.is_terminal or processes.rank() > 0
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda done: bar.advance(task, done)
+from fastcrop.training.evaluation.tables import figure_table, shown
+from fastcrop.training.runtime.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -66,16 +37,7 @@ class Display:
     def __init__(self, device: torch.device, dtype: torch.dtype, *, quiet: bool) -> None:
         self.device, self.dtype = device, dtype
         self._console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
-        self._bar = Progress(
-            "{task.description}",
-            BarColumn(bar_width=None),
-            MofNCompleteColumn(),
-            "{task.fields[figures]}",
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            disable=not self._console.is_terminal,
-        )
+        self._bar = progress_bar(self._console)
         self._start_epoch()
 
     def _start_epoch(self) -> None:
@@ -90,7 +52,7 @@ class Display:
 
     @contextmanager
     def progress(self, done: int, total: int) -> Iterator[None]:
-        self._task = self._bar.add_task(self.kernels(), completed=done, total=total, figures="")
+        self._task = self._bar.add_task(self.kernels(), completed=done, total=total, detail="")
         with self._bar:
             yield
         self._bar.remove_task(self._task)
@@ -99,7 +61,7 @@ class Display:
         self._pace += pace
         self._loss_sum += sum(losses)
         self._loss_count += len(losses)
-        self._bar.update(self._task, advance=steps, description=self.kernels(), figures=self._figures())
+        self._bar.update(self._task, advance=steps, description=self.kernels(), detail=self._figures())
 
     def epoch(self, epoch: int, epochs: int, validation: str = "") -> None:
         self.say(f"epoch {epoch}/{epochs}  {self._figures()}  {self.kernels()}{validation}")

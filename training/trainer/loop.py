@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastcrop.training.evaluation.predictions import predict
+from fastcrop.training.evaluation.tables import show
 from fastcrop.training.recipe import Batch, Figures, Recipe
 from fastcrop.training.runtime import processes
 from fastcrop.training.runtime.devices import choose_device, compute_dtype
@@ -19,7 +20,7 @@ from fastcrop.training.runtime.interrupts import deferred_interrupts
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
 from fastcrop.training.trainer.batches import Batches
-from fastcrop.training.trainer.display import Display, Pace, show
+from fastcrop.training.trainer.display import Display, Pace
 from fastcrop.training.trainer.learner import Learner, saved_buffers
 from fastcrop.training.trainer.log import Journal
 from fastcrop.training.trainer.options import RunOptions

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_type_hints
 from torch import nn
 
 from fastcrop.training.data.labels import read_json
-from fastcrop.training.recipe import Recipe
+from fastcrop.training.recipe import Preset, Recipe
 from fastcrop.training.runtime.storage import check_record
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.weights import describe
@@ -20,15 +20,13 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def configure(
-    kind: type[Recipe], root: Path, preset: tuple[Any, ...], file: Path | None, flags: Mapping[str, Any]
+    kind: type[Recipe], root: Path, preset: Preset, file: Path | None, flags: Mapping[str, Any]
 ) -> tuple[Recipe, Schedule]:
     """The preset, changed by the file and then by the flags.
 
-    A preset is a model's configuration, a schedule, and optionally a dict of the recipe's settings.
-    A flag that is not None replaces the field of its name in any of the three.
+    A flag that is not None replaces the field of its name in the configuration, schedule or recipe.
     """
-    config, schedule, *others = preset
-    settings: dict[str, Any] = dict(*others)
+    config, schedule, settings = preset.config, preset.schedule, dict(preset.settings)
     if file is not None:
         options, saved_by_a_run = _read(file)
         if saved_by_a_run:  # what it lacks did not exist yet, and a field's default is how things were then

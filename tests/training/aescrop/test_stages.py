@@ -115,8 +115,8 @@ def test_the_cropper_takes_all_but_the_score_head(files):
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
-        ({"classifier": "detector"}, "holds a detector .*, not a composition classifier"),
-        ({"detector": "classifier"}, "holds a composition classifier .*, not a detector"),
+        ({"classifier": "detector"}, "type aescrop_detector, not a composition classifier"),
+        ({"detector": "classifier"}, "type aescrop_classifier, not a detector"),
         ({"heads": 4}, "heads is 2 in the file and 4 here"),  # no tensor's shape would show this
         ({"layers": 1}, "layers is 2 in the file and 1 here"),
         ({"backbone": TINY_BACKBONE | {"width": 8}}, "backbone.width is 4 in the file and 8 here"),
@@ -131,7 +131,9 @@ def test_weights_that_do_not_fit_are_refused(files, options, fault):
 
 @pytest.mark.parametrize("preset", ["paper", "small"])
 def test_presets_of_one_name_fit_each_other(preset):
-    classifier, detector, config = (module.PRESETS[preset][0] for module in (composition, detection, recipe))
+    classifier, detector, config = (
+        module.PRESETS[preset].config for module in (composition, detection, recipe)
+    )
     assert replace(detector, prior="mcab") == config
     assert classifier == EncoderConfig(config.image_size, config.backbone)
 

@@ -163,7 +163,8 @@ def test_head_can_be_left_out(tmp_path):
 def test_models_need_no_training_libraries():
     script = (
         "import sys; sys.modules.update(scipy=None, cv2=None); from fastcrop.training import create_model;"
-        "create_model('vmamba_tiny_s1l8', width=4); from fastcrop.training.runtime.extras import import_extra;"
+        "create_model('vmamba_tiny_s1l8', width=4);"
+        "from fastcrop.training.runtime.extras import import_extra;"
         "import_extra('cv2')"
     )
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

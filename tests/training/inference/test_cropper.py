@@ -257,7 +257,7 @@ def test_misuse_is_named(cropper, weights, tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         Cropper(tmp_path / "nowhere")
     save_model(create_model("vmamba", **TINY_BACKBONE), tmp_path / "other")
-    with pytest.raises(ValueError, match="holds a vmamba model"):
+    with pytest.raises(ValueError, match="type vmamba, not an AesCrop"):
         Cropper(tmp_path / "other")
     broken = Cropper(weights)
     broken.model.score_head.bias.data.fill_(torch.nan)

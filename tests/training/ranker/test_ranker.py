@@ -135,7 +135,7 @@ def test_teacher_learns_the_raters_order_and_the_ranker_learns_from_it(colours, 
     start(teacher_recipe.TeacherRecipe(tmp_path, config), tmp_path / "t", replace(schedule, **brief)).run()
     assert records(tmp_path / "t", "validation")[0]["validation"]["srcc"] > 0.8
 
-    schedule = replace(recipe.PRESETS["starter"][1], **brief)
+    schedule = replace(recipe.PRESETS["starter"].schedule, **brief)
     learning = recipe.RankerRecipe(tmp_path, RankerConfig(**TINY_RANKER), tmp_path / "t/last.safetensors")
     start(learning, tmp_path / "r", schedule).run()
     cues = [record["cues"] for record in records(tmp_path / "r")]
@@ -146,7 +146,7 @@ def test_teacher_learns_the_raters_order_and_the_ranker_learns_from_it(colours, 
 
 def test_resuming_gives_the_very_same_files(colours, tmp_path):
     make_lessons(tmp_path)
-    schedule = replace(recipe.PRESETS["starter"][1], epochs=2, batch_size=3)
+    schedule = replace(recipe.PRESETS["starter"].schedule, epochs=2, batch_size=3)
     learning = recipe.RankerRecipe(tmp_path, RankerConfig(**TINY_RANKER), tmp_path / TEACHER)
     start(learning, tmp_path / "whole", schedule).run()
     for limit in (1, 3, None):

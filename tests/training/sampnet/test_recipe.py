@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fastcrop.cli import main
-from fastcrop.cli.recipes import sampnet as command
 from fastcrop.training import Scorer, create_model, load_model
 from fastcrop.training.backbones.resnet import ResNet18
 from fastcrop.training.data import cadb
@@ -116,10 +115,6 @@ def test_the_backbone_is_never_random_unasked(root, tmp_path, monkeypatch):
     torch.save({"model": source.state_dict()}, tmp_path / "vmamba.pth")
     model = ScoreRecipe(root, config, tmp_path / "vmamba.pth").build_model()
     torch.testing.assert_close(model.backbone.layers.state_dict(), source.layers.state_dict())
-
-
-def test_the_command_lists_every_preset():
-    assert list(command.PRESETS) == list(PRESETS)
 
 
 def test_the_stand_in_keeps_each_photograph_in_one_split_with_its_ratings(tmp_path, capsys):

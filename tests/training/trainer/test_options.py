@@ -6,12 +6,15 @@ import pytest
 
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.recipe import Preset
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.trainer.options import MAX_FILE_BYTES, configure
 from tests.training.runs import SCHEDULE, cropper, start
 from tests.training.samples import TINY_AESCROP, make_gaic
 
-PRESET = (AesCropConfig(**TINY_AESCROP), replace(SCHEDULE, decay="cosine"), {"flips": True})
+PRESET = Preset(
+    "tiny", *((AesCropConfig(**TINY_AESCROP), replace(SCHEDULE, decay="cosine"), {"flips": True}))
+)
 
 
 def from_file(tmp_path, text, encoding="utf-8", **flags):
@@ -27,9 +30,11 @@ def test_file_changes_the_preset_and_flags_change_both(tmp_path, encoding):
         "recipe": {"jitter": False, "backbone_weights": "start.pth"},
     }
     recipe, schedule = from_file(tmp_path, json.dumps(options), encoding, seed=0, epochs=None, prior="none")
-    config = replace(PRESET[0], queries=7, prior="none", backbone=replace(PRESET[0].backbone, width=6))
+    config = replace(
+        PRESET.config, queries=7, prior="none", backbone=replace(PRESET.config.backbone, width=6)
+    )
     assert recipe == CropRecipe(tmp_path, config, Path("start.pth"), flips=True, jitter=False)
-    assert schedule == replace(PRESET[1], epochs=8, learning_rate=1)
+    assert schedule == replace(PRESET.schedule, epochs=8, learning_rate=1)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,9 @@ def test_older_run_resumes_from_its_own_options_whatever_the_preset_has_become(t
     del options["model"]["config"]["dropout"]  # as if the field had come later
     file.write_text(json.dumps(released | {name: options[name] for name in ("model", "inputs")}))
 
-    preset = (replace(PRESET[0], dropout=0.5), Schedule(average_decay=0.5), {"flips": True})
+    preset = Preset(
+        "tiny", *((replace(PRESET.config, dropout=0.5), Schedule(average_decay=0.5), {"flips": True}))
+    )
     recipe, schedule = configure(CropRecipe, tmp_path, preset, file, {})
     assert start(recipe, tmp_path / "run", schedule).position.step == 1
     with pytest.raises(ValueError, match=r"recipe.flips was False, now True.*--options .*options\.json"):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastcrop.cli.recipes import RECIPES
+from fastcrop.cli.train import RECIPES
 from fastcrop.training import create_model, save_model
 from fastcrop.training.evaluation.predictions import evaluate
 from fastcrop.training.runtime import devices
@@ -57,10 +57,10 @@ TASKS = {
 
 def start_registered(name, root, monkeypatch, *device, **speedups):
     use_colour_encoders(monkeypatch)
-    (make, flags), (kind, presets) = TASKS[name], RECIPES[name].load()
+    (make, flags), kind = TASKS[name], RECIPES[name]
     make(root)
     flags = {flag: root / value if value in (CLASSIFIER, TEACHER) else value for flag, value in flags.items()}
-    recipe, schedule = configure(kind, root, next(iter(presets.values())), None, flags)
+    recipe, schedule = configure(kind, root, next(iter(kind.presets.values())), None, flags)
     return start(recipe, root / "run", replace(AVERAGED, optimizer=schedule.optimizer), *device, **speedups)
 
 
