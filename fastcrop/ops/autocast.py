@@ -6,19 +6,20 @@ import torch
 from torch import Tensor
 
 
-def _is_enabled(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+def is_autocast_enabled(device_type: str) -> bool:
+    has_autocast = device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+    return has_autocast and torch.is_autocast_enabled(device_type)
 
 
 def follow_autocast(tensor: Tensor) -> Tensor:
     """Cast `tensor` as autocast casts the input of a matrix product."""
-    if tensor.dtype == torch.float64 or not _is_enabled(tensor.device.type):
+    if tensor.dtype == torch.float64 or not is_autocast_enabled(tensor.device.type):
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if _is_enabled(device.type) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocast_enabled(device.type) else nullcontext()
 
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

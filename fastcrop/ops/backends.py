@@ -7,18 +7,21 @@ operator, on each call, so compiled and exported graphs follow their tensors too
 import importlib
 import os
 import warnings
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from fastcrop.ops.autocast import without_autocast
+from fastcrop.ops.autocast import is_autocast_enabled
+from fastcrop.ops.checks import tensors_in
 
 BACKENDS = ("triton", "cuda", "cpu", "reference")
 _PREFERRED = {"cuda": ("triton", "cuda"), "cpu": ("cpu",)}
+_LAST_RESORT = ("reference",)
 
 
 class BackendError(RuntimeError):
@@ -44,49 +47,88 @@ class Backends:
     def __init__(self, operator: str, **modules: str) -> None:
         self.operator = operator
         self.modules: Mapping[str, str] = modules
+        self._preferred = {
+            kind: [name for name in (*names, "reference") if name in modules]
+            for kind, names in _PREFERRED.items()
+        }
         self._failures: set[tuple[str, torch.device, torch.dtype, int]] = set()
+        self._latest: dict[tuple[str, torch.dtype], str] = {}
         self._warned: set[str] = set()
+        self._visits_cpu = False
 
     def candidates(self, device: torch.device, dtype: torch.dtype, backend: str | None = None) -> list[str]:
         """The backends that a call tries, in order."""
-        if backend := requested_backend(backend):
-            return [backend]
-        preferred = () if dtype == torch.float64 else _PREFERRED.get(device.type, ())
-        return [name for name in (*preferred, "reference") if name in self.modules]
+        return list(self._candidates(self._place(device), dtype, backend))
 
     def in_use(self, device: torch.device, dtype: torch.dtype) -> str:
-        """The first candidate that no call has had to fall back from."""
-        *optional, last = self.candidates(device, dtype)
-        return next((name for name in optional if name not in self._warned), last)
+        """The backend that ran the latest such call or, before any, the one that would be tried first."""
+        first, *fallbacks = self.candidates(device, dtype)
+        return self._latest.get((self._place(device), dtype), first) if fallbacks else first
 
     def run(self, step: Literal["forward", "backward"], backend: str | None, lead: Tensor, *args: Any) -> Any:
-        """Call `step(lead, *args)` on the backend that suits `lead`.
+        """Call `step(lead, *args)` on the backend that suits `lead`, on its device and without autocast.
 
         A backend raises NotImplementedError for a call that it does not cover, and is tried again
         on the next. After any other failure it is left out for that device, dtype and last size.
         """
-        *optional, last = self.candidates(lead.device, lead.dtype, backend)
-        with without_autocast(lead.device):
-            for name in optional:
-                kind = name, lead.device, lead.dtype, lead.shape[-1]
-                if kind in self._failures:
-                    continue
-                try:
-                    return self._call(name, step, lead, *args)
-                except (torch.OutOfMemoryError, MemoryError):
-                    raise
-                except Exception as error:
-                    if not isinstance(error, NotImplementedError):
-                        self._failures.add(kind)
-                    self._warn_once(name, error)
-            return self._call(last, step, lead, *args)
+        kind = "cuda" if lead.is_cuda else "cpu" if lead.is_cpu else lead.device.type
+        if kind == "cuda" and lead.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(lead.device):
+                return self.run(step, backend, lead, *args)
+        if is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return self.run(step, backend, lead, *args)
 
-    def _call(self, name: str, step: str, lead: Tensor, *args: Any) -> Any:
-        function = getattr(self._load(name, lead), step)
-        if not lead.is_cuda:
-            return function(lead, *args)
-        with torch.cuda.device(lead.device):
-            return function(lead, *args)
+        names = self._candidates(kind, lead.dtype, backend)
+        for name in names[:-1]:
+            if self._failures and (name, lead.device, lead.dtype, lead.shape[-1]) in self._failures:
+                continue
+            self._latest[kind, lead.dtype] = name
+            try:
+                return getattr(self._load(name, lead), step)(lead, *args)
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception as error:
+                if not isinstance(error, NotImplementedError):
+                    self._failures.add((name, lead.device, lead.dtype, lead.shape[-1]))
+                self._warn_once(name, f"is falling back from {name!r} to a slower backend: {error}")
+        if len(names) > 1:
+            self._latest[kind, lead.dtype] = names[-1]
+        return getattr(self._load(names[-1], lead), step)(lead, *args)
+
+    def through_cpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Let an operator, whose last argument is `backend`, serve MPS and other devices from the CPU.
+
+        It suits the scans: their reference is a Python loop, which costs far more than the copies.
+        """
+        self._visits_cpu = True
+
+        @wraps(function)
+        def on_any_device(*args: Any) -> Any:
+            lead = args[0][0] if isinstance(args[0], list) else args[0]
+            if (
+                lead.is_cuda
+                or lead.is_cpu
+                or self._candidates("cpu", lead.dtype, args[-1])[0] != "cpu"
+                or any(tensor.device != lead.device for tensor in tensors_in(args))  # for it to refuse
+            ):
+                return function(*args)
+            kind = lead.device.type
+            self._warn_once(
+                kind, f"has no {kind} kernels, so it copies its tensors to the CPU and runs there"
+            )
+            outputs = function(*tree_map_only(Tensor, Tensor.cpu, args))
+            return tree_map_only(Tensor, lambda tensor: tensor.to(lead.device), outputs)
+
+        return on_any_device
+
+    def _place(self, device: torch.device) -> str:
+        return "cpu" if self._visits_cpu and device.type != "cuda" else device.type
+
+    def _candidates(self, kind: str, dtype: torch.dtype, backend: str | None) -> Sequence[str]:
+        if backend := requested_backend(backend):
+            return (backend,)
+        return _LAST_RESORT if dtype == torch.float64 else self._preferred.get(kind, _LAST_RESORT)
 
     def _load(self, name: str, lead: Tensor) -> ModuleType:
         if name not in self.modules:
@@ -98,11 +140,10 @@ class Backends:
         except (ImportError, OSError) as error:
             raise BackendError(f"backend {name!r} did not load: {error}") from error
 
-    def _warn_once(self, name: str, error: Exception) -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            message = f"fastcrop.{self.operator} is falling back from {name!r} to a slower backend: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(f"fastcrop.{self.operator} {message}", RuntimeWarning, stacklevel=2)
 
 
 _import = cache(importlib.import_module)

@@ -1,6 +1,7 @@
 """Argument checks. Native code trusts its inputs, so everything is refused here first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,15 @@ def check_states(name: str, A: Tensor) -> int:
     if not 1 <= (states := A.shape[-1]) <= MAX_STATES:
         raise ValueError(f"{name} must have 1 to {MAX_STATES} states (its last size), got {states}")
     return states
+
+
+def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:
+    """The tensors among an operator's arguments, and in its lists."""
+    for arg in args:
+        if isinstance(arg, Tensor):
+            yield arg
+        elif isinstance(arg, list):
+            yield from tensors_in(arg)
 
 
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:

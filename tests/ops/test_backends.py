@@ -97,3 +97,16 @@ def test_running_out_of_memory_is_not_a_reason_to_fall_back(toy):
 
     with pytest.raises(torch.OutOfMemoryError):
         toy(forward).run("forward", None, torch.zeros(1))
+
+
+def test_in_use_names_what_ran_last(toy):
+    def forward(x):
+        if len(x) > 1:
+            raise NotImplementedError("too wide")
+
+    operator, named = toy(forward), []
+    with warnings.catch_warnings(action="ignore"):
+        for size, asked in (1, None), (2, None), (1, None), (1, "reference"):
+            operator.run("forward", asked, torch.zeros(size))
+            named.append(operator.in_use(CPU, torch.float32))
+    assert named == ["cpu", "reference", "cpu", "cpu"]
