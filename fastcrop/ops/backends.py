@@ -5,6 +5,7 @@ operator, on each call, so compiled and exported graphs follow their tensors too
 """
 
 import importlib
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -97,11 +98,12 @@ class Backends:
         return getattr(self._load(names[-1], lead), step)(lead, *args)
 
     def through_cpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Let an operator, whose last argument is `backend`, serve MPS and other devices from the CPU.
+        """Let an operator that has an argument `backend` serve MPS and other devices from the CPU.
 
         It suits the scans: their reference is a Python loop, which costs far more than the copies.
         """
         self._visits_cpu = True
+        backend_index = list(inspect.signature(function).parameters).index("backend")
 
         @wraps(function)
         def on_any_device(*args: Any) -> Any:
@@ -109,7 +111,7 @@ class Backends:
             if (
                 lead.is_cuda
                 or lead.is_cpu
-                or self._candidates("cpu", lead.dtype, args[-1])[0] != "cpu"
+                or self._candidates("cpu", lead.dtype, args[backend_index])[0] != "cpu"
                 or any(tensor.device != lead.device for tensor in tensors_in(args))  # for it to refuse
             ):
                 return function(*args)
