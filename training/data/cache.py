@@ -6,8 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ from fastcrop.folders import cache_folder
 from fastcrop.training.runtime import processes
 from fastcrop.training.runtime.progress import counting
 from fastcrop.training.runtime.storage import write_atomically
+from fastcrop.training.runtime.threads import map_ahead
 
 Arrays = dict[str, Tensor]
 T = TypeVar("T")
@@ -142,11 +142,11 @@ def _check_each(read: Callable[[int], T], count: int) -> list[T]:
     first = count * processes.rank() // processes.count()
     order = [*range(first, count), *range(first)]
     results: dict[int, T] = {}
-    with ThreadPoolExecutor(_THREADS) as pool, counting("Reading files", count) as advance:
-        for start in range(0, count, _QUEUED):  # so that waiting jobs take little memory
-            indices = order[start : start + _QUEUED]
-            results.update(zip(indices, pool.map(attempt, indices), strict=True))
-            advance(len(indices))
+    attempts = map_ahead(attempt, order, threads=_THREADS, ahead=_QUEUED)
+    with closing(attempts), counting("Reading files", count) as advance:
+        for index, result in zip(order, attempts, strict=True):
+            results[index] = result
+            advance(1)
     if faults:
         heading = [f"{len(faults)} of {count} photographs cannot be used:"] if len(faults) > 1 else []
         raise ValueError("\n".join(heading + [faults[index] for index in sorted(faults)[:_FAULTS_SHOWN]]))

@@ -1,9 +1,7 @@
 """From a split to each step's tensors on the device, prepared ahead of time."""
 
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,6 +11,7 @@ from torch import Tensor
 from fastcrop.training.recipe import Batch, Split
 from fastcrop.training.runtime import processes
 from fastcrop.training.runtime.devices import current
+from fastcrop.training.runtime.threads import map_ahead
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
 
@@ -43,7 +42,10 @@ class Batches:
 
     def of(self, steps: range) -> Generator[Work]:
         stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        prepared = self._prefetched(steps) if self._prefetches else (self._prepare(s) for s in steps)
+        if self._prefetches:
+            prepared = map_ahead(self._prepare, steps, threads=_AHEAD, ahead=_AHEAD)
+        else:
+            prepared = (self._prepare(step) for step in steps)
         with closing(prepared):
             asked = time.perf_counter()
             for work in prepared:
@@ -54,14 +56,6 @@ class Batches:
                     work.passes = [self._upload(batch, stream) for batch in work.passes]
                 yield work
                 asked = time.perf_counter()
-
-    def _prefetched(self, steps: range) -> Generator[Work]:
-        with ThreadPoolExecutor(_AHEAD) as pool:
-            queue = deque(pool.submit(self._prepare, step) for step in steps[:_AHEAD])
-            for step in steps:
-                if step + _AHEAD in steps:
-                    queue.append(pool.submit(self._prepare, step + _AHEAD))
-                yield queue.popleft().result()
 
     def _prepare(self, step: int) -> Work:
         indices = self.schedule.batch(step, len(self.data), processes.count())
