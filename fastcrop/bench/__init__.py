@@ -19,4 +19,4 @@ SUITES = {
 
 
 def load_suite(name: str) -> ModuleType:
-    return import_module(f"{__name__}.{SUITES[name]}")
+    return import_module(f"{__name__}.suites.{SUITES[name]}")

@@ -23,9 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from fastcrop.bench import machine, report
-    from fastcrop.bench.case import Result, Settings, run_case
-    from fastcrop.bench.job import Job, JobResult, run_job
+    from fastcrop.bench.harness import machine, report
+    from fastcrop.bench.harness.case import Result, Settings, run_case
+    from fastcrop.bench.harness.job import Job, JobResult, run_job
 
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, but torch sees no GPU")

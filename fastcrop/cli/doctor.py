@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from fastcrop.bench.machine import describe, summary
+from fastcrop.bench.harness.machine import describe, summary
 from fastcrop.dropin.extensions import EXTENSIONS
 from fastcrop.dropin.imports import installed_copy
 from fastcrop.ops import attention, selective_scan, ss2d

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from fastcrop.bench import load_suite, report, vmamba_peer
-from fastcrop.bench.case import Case, Contender, Measurement, Settings, differentiated, run_case
-from fastcrop.bench.machine import Limits
-from fastcrop.bench.timing import peak_bytes
+from fastcrop.bench import load_suite
+from fastcrop.bench.harness import report
+from fastcrop.bench.harness.case import Case, Contender, Measurement, Settings, differentiated, run_case
+from fastcrop.bench.harness.machine import Limits
+from fastcrop.bench.harness.timing import peak_bytes
+from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.ops.ss2d import backends
 from fastcrop.testing import relative_error
 

@@ -1,8 +1,8 @@
 import torch
 
-from fastcrop.bench import crop
-from fastcrop.bench.case import Settings
-from fastcrop.bench.job import run_job
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.job import run_job
+from fastcrop.bench.suites import crop
 from tests.training.pictures import save_cropper
 
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from fastcrop.bench.job import Job
-from fastcrop.bench.machine import Limits
+from fastcrop.bench.harness.job import Job
+from fastcrop.bench.harness.machine import Limits
 from fastcrop.cli import main
 from fastcrop.training.runtime.extras import import_extra
 
@@ -15,7 +15,7 @@ def bench(monkeypatch, tmp_path, capsys):
     def run(job):
         suite = SimpleNamespace(TITLE="Jobs", cases=lambda settings: [job])
         monkeypatch.setattr("fastcrop.cli.bench.load_suite", lambda name: suite)
-        monkeypatch.setattr("fastcrop.bench.machine.measure_limits", lambda *_: Limits(1, 1))
+        monkeypatch.setattr("fastcrop.bench.harness.machine.measure_limits", lambda *_: Limits(1, 1))
         status = main(["bench", "--quick", "--only", "scan", "--json", str(tmp_path / "out.json")])
         (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
         return status, result, capsys.readouterr().out

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from fastcrop.bench import sampnet, sampnet_peer
-from fastcrop.bench.case import Settings
-from fastcrop.bench.epoch import trainer_epoch
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.epoch import trainer_epoch
+from fastcrop.bench.peers import sampnet as sampnet_peer
+from fastcrop.bench.suites import sampnet
 from fastcrop.training import Scorer, create_model
 from fastcrop.training.sampnet.network import SAMPNetConfig
 from fastcrop.training.sampnet.presets import PRESETS

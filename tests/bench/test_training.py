@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastcrop.bench import plain_model, training, vmamba_peer
-from fastcrop.bench.case import Settings
-from fastcrop.bench.machine import Limits
-from fastcrop.bench.plain_loop import PlainLoop, plain_epoch
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.machine import Limits
+from fastcrop.bench.peers import plain_model
+from fastcrop.bench.peers import vmamba as vmamba_peer
+from fastcrop.bench.peers.plain_loop import PlainLoop, plain_epoch
+from fastcrop.bench.suites import training
 from fastcrop.cli import main
 from fastcrop.testing import relative_error
 from fastcrop.training.aescrop import composition, detection, recipe
@@ -55,8 +57,8 @@ def test_a_baseline_that_computes_something_else_is_not_timed(tmp_path, monkeypa
 
 
 def test_each_stage_is_timed_beside_the_plain_loop_and_without_each_measure(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastcrop.bench.job._RUNS", 1)
-    monkeypatch.setattr("fastcrop.bench.machine.measure_limits", lambda *_: Limits(1, 1))
+    monkeypatch.setattr("fastcrop.bench.harness.job._RUNS", 1)
+    monkeypatch.setattr("fastcrop.bench.harness.machine.measure_limits", lambda *_: Limits(1, 1))
     monkeypatch.setattr(vmamba_peer, "runs_on", lambda device: False)
     monkeypatch.setenv("FASTCROP_CACHE", str(tmp_path / "cache"))
     assert main(["bench", "--only", "training", "--device", "cpu", "--json", str(tmp_path / "out.json")]) == 0

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fastcrop
-from fastcrop.bench import vmamba_peer
+from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.reference import attention, selective_scan, ss2d
 from fastcrop.testing import attention_inputs, scan_inputs, ss2d_inputs
 from tests.numerics import in_float64, output_and_gradients, relative_error

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
 
-from fastcrop.bench.ss2d import stage
+from fastcrop.bench.suites.ss2d import stage
 from fastcrop.triton_kernels import assignment
 from fastcrop.triton_kernels.attention import launch as attention
 from fastcrop.triton_kernels.recurrence import Carry

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import profile
 
-from fastcrop.bench.timing import replay_seconds, wall_seconds
+from fastcrop.bench.harness.timing import replay_seconds, wall_seconds
 from tests.numerics import TOLERANCE, assert_all_close
 from tools.gpu_check.candidates import TUNED_SHAPES, Candidate, candidates, trying
 from tools.gpu_check.workloads import DEVICE, REHEARSING, Shape, Step, shrunk, step

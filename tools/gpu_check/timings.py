@@ -12,8 +12,9 @@ from typing import Any
 
 import pytest
 
-from fastcrop.bench import load_suite, machine, report
-from fastcrop.bench.case import run_case
+from fastcrop.bench import load_suite
+from fastcrop.bench.harness import machine, report
+from fastcrop.bench.harness.case import run_case
 from tools.gpu_check.candidates import TUNED_SHAPES
 from tools.gpu_check.workloads import DEVICE, REHEARSING, SETTINGS
 

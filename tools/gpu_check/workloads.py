@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fastcrop
-from fastcrop.bench.case import Settings
+from fastcrop.bench.harness.case import Settings
 from fastcrop.ops.assignment import assign
 from fastcrop.testing import attention_inputs, in_float64, output_and_gradients, scan_inputs, ss2d_inputs
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from fastcrop.bench import vmamba_peer
+from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.training import create_model
 from fastcrop.training.aescrop.loss import crop_losses
 from fastcrop.training.data.targets import Targets, pad_targets

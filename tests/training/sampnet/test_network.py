@@ -3,7 +3,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from fastcrop.bench import sampnet_peer
+from fastcrop.bench.peers import sampnet as sampnet_peer
 from fastcrop.training import create_model, load_model, save_model
 from fastcrop.training.backbones.pretrained import pretrained_resnet
 from fastcrop.training.backbones.resnet import fold_batch_norms

@@ -1,13 +1,9 @@
-"""What the jobs over photographs share: files to read, and a command to run on them."""
+"""Made-up photographs for the jobs to read."""
 
-from contextlib import redirect_stderr, redirect_stdout
-from io import StringIO
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageChops
-
-from fastcrop.cli import main
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
@@ -23,10 +19,3 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
     for index, path in enumerate(paths):
         ImageChops.offset(photo, *divmod(index, photo.height)).save(path, quality=93)
     return paths
-
-
-def run_command(arguments: list[str]) -> None:
-    """In this process, with its output dropped."""
-    with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
-        if main(arguments):
-            raise RuntimeError(errors.getvalue())

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop import flops
-from fastcrop.bench.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
 from fastcrop.ops.selective_scan import backends, selective_scan
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
 from fastcrop.testing import scan_inputs

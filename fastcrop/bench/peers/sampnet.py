@@ -15,13 +15,13 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
 
-from fastcrop.bench.case import Settings
-from fastcrop.bench.timing import Work
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.swapping import swapped
+from fastcrop.bench.harness.timing import Work
 
 _NEEDED = ("samp_net", "samp_module", "cadb_dataset", "torchvision", "cv2")
 
@@ -34,7 +34,7 @@ def is_installed() -> bool:
 def load() -> SimpleNamespace:
     """Their `network` and `dataset` modules, and their `Config`."""
     # Importing their configuration asserts that the dataset is where it is on their machine.
-    with mock.patch("os.path.exists", lambda path: str(path).endswith("CADB_Dataset")), _quietly():
+    with swapped(os.path, "exists", lambda path: str(path).endswith("CADB_Dataset")), _quietly():
         config: ModuleType = importlib.import_module("config")
     with warnings.catch_warnings():  # they silence all of them
         network, dataset = importlib.import_module("samp_net"), importlib.import_module("cadb_dataset")

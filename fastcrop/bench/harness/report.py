@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from rich.table import Table
 
-from fastcrop.bench import vmamba_peer
-from fastcrop.bench.case import Measurement, Result
-from fastcrop.bench.job import JobResult
-from fastcrop.bench.machine import Limits
+from fastcrop.bench.harness.case import Measurement, Result
+from fastcrop.bench.harness.job import JobResult
+from fastcrop.bench.harness.machine import Limits
+from fastcrop.bench.peers import vmamba as vmamba_peer
 
 
 def limits_line(limits: Limits, dtype: str) -> str:

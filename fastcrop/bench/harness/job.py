@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
-from fastcrop.bench.case import Settings, first_line
-from fastcrop.bench.timing import Work, wall_seconds
+from fastcrop.bench.harness.case import Settings, first_line
+from fastcrop.bench.harness.timing import Work, wall_seconds
 from fastcrop.training.runtime.extras import MissingExtraError
 
 _RUNS, _BUDGET_SECONDS = 5, 10

@@ -1,15 +1,14 @@
 """One row of a benchmark: the same work done by fastcrop and by each peer."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from fastcrop.bench.machine import Limits
-from fastcrop.bench.timing import median_seconds, peak_bytes, replay_seconds
+from fastcrop.bench.harness.machine import Limits
+from fastcrop.bench.harness.swapping import environment
+from fastcrop.bench.harness.timing import median_seconds, peak_bytes, replay_seconds
 from fastcrop.ops.backends import Backends
 from fastcrop.testing import TOLERANCE, relative_error
 
@@ -121,7 +120,7 @@ def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
 
 def _measure(contender: Contender, settings: Settings) -> tuple[Tensor, Measurement]:
     work, device, budget = contender.work, settings.device, settings.budget
-    with mock.patch.dict(os.environ, contender.environment):
+    with environment(contender.environment):
         output = work()  # compiles and warms up
         seconds = median_seconds(work, device, budget)
         # On a CPU the profiler's records fragment the heap, and a long Python loop can exhaust the machine.

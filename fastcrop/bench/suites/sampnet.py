@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
-from fastcrop.bench import sampnet_peer
-from fastcrop.bench.case import Settings
-from fastcrop.bench.epoch import epoch_jobs, scratch_folder
-from fastcrop.bench.job import Job
-from fastcrop.bench.photo_jobs import run_command, write_photos
-from fastcrop.bench.timing import Work
-from fastcrop.training import create_model
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.epoch import epoch_jobs, scratch_folder
+from fastcrop.bench.harness.job import Job
+from fastcrop.bench.harness.photo_files import write_photos
+from fastcrop.bench.harness.timing import Work
+from fastcrop.bench.peers import sampnet as sampnet_peer
+from fastcrop.training import Scorer, create_model
 from fastcrop.training.data import cadb
+from fastcrop.training.inference.pipeline import Failure
 from fastcrop.training.sampnet.presets import PRESETS
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 
@@ -31,20 +32,11 @@ def cases(settings: Settings) -> Iterator[Job]:
         root, weights = Path(scratch, "CADB"), Path(scratch, "samp_net.pth")
         names = _write_dataset(root, count)
         torch.save(create_model("sampnet").state_dict(), weights)
-        score = [
-            "score",
-            f"{root}/images",
-            "--weights",
-            str(weights),
-            "--json",
-            "--device",
-            settings.device.type,
-        ]
         yield Job(
             "Scoring a folder",
             len(names),
             "photos",
-            ours=partial(run_command, score),
+            ours=partial(_score, root / "images", weights, settings),
             peers={
                 name: partial(sampnet_peer.score, root, names, weights, settings, tuned=tuned)
                 for name, tuned in peers.items()
@@ -60,6 +52,12 @@ def cases(settings: Settings) -> Iterator[Job]:
         yield from epoch_jobs(
             "Epoch", ScoreRecipe(root, config, from_scratch=True), schedule, settings, baselines
         )
+
+
+def _score(folder: Path, weights: Path, settings: Settings) -> None:
+    for _, outcome in Scorer(weights, device=settings.device.type).map(folder):
+        if isinstance(outcome, Failure):
+            raise RuntimeError(outcome)
 
 
 def _write_dataset(root: Path, count: int) -> list[str]:

@@ -5,14 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastcrop.bench import vmamba_peer
-from fastcrop.bench.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.swapping import swapped
+from fastcrop.bench.peers import vmamba as vmamba_peer
+from fastcrop.nn import ss2d as ss2d_layer
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.training import create_model
 
@@ -92,5 +93,5 @@ def _share_of_cores(work: Callable[[], Tensor]) -> str:
         work()
         return sum(in_cores) / (time.perf_counter() - start)
 
-    with mock.patch("fastcrop.nn.ss2d.ss2d", timed):
+    with swapped(ss2d_layer, "ss2d", timed):
         return f"the SS2D cores take {statistics.median(share() for _ in range(5)):.1%} of fastcrop's time"

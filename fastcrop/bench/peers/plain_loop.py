@@ -15,9 +15,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from fastcrop.bench.case import Settings
-from fastcrop.bench.plain_model import plain_operators, use_authors_backbones
-from fastcrop.bench.timing import Work
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.timing import Work
+from fastcrop.bench.peers.plain_model import plain_operators, use_authors_backbones
 from fastcrop.testing import TOLERANCE, relative_error
 from fastcrop.training.aescrop.stage import Stage
 from fastcrop.training.photos import square_pixels

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fastcrop.bench import vmamba_peer
-from fastcrop.bench.case import Settings
-from fastcrop.bench.epoch import epoch_jobs, scratch_folder
-from fastcrop.bench.job import Job, Runner
-from fastcrop.bench.photo_jobs import write_photos
-from fastcrop.bench.plain_loop import plain_epoch
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.epoch import epoch_jobs, scratch_folder
+from fastcrop.bench.harness.job import Job, Runner
+from fastcrop.bench.harness.photo_files import write_photos
+from fastcrop.bench.peers import vmamba as vmamba_peer
+from fastcrop.bench.peers.plain_loop import plain_epoch
 from fastcrop.training.aescrop import composition, detection, recipe
 from fastcrop.training.aescrop.classifier import COMPOSITIONS, CompositionClassifier
 from fastcrop.training.aescrop.network import COCO_CLASSES

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 from fastcrop import flops
-from fastcrop.bench.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
 from fastcrop.ops.attention import backends, biased_attention
 from fastcrop.testing import attention_inputs
 

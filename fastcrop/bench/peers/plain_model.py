@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastcrop.bench import vmamba_peer
+from fastcrop.bench.harness.swapping import swapped
+from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.ops.assignment import assign
 from fastcrop.training.aescrop import decoder, loss, network
 from fastcrop.training.aescrop.prior import Grid
@@ -21,9 +21,9 @@ from fastcrop.training.backbones import VMamba
 def plain_operators() -> Iterator[None]:
     """SDPA, Grad-CAM by autograd, and SciPy's matching of each layer and image."""
     with (
-        mock.patch.object(decoder, "biased_attention", _attention),
-        mock.patch.object(network, "composition_prior", _grad_cam),
-        mock.patch.object(loss, "assign", partial(assign, backend="reference")),
+        swapped(decoder, "biased_attention", _attention),
+        swapped(network, "composition_prior", _grad_cam),
+        swapped(loss, "assign", partial(assign, backend="reference")),
     ):
         yield
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import fastcrop
-from fastcrop.bench.timing import best_seconds
+from fastcrop.bench.harness.timing import best_seconds
 from fastcrop.ops.native import instruction_set
 
 

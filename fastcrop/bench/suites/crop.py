@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from fastcrop.bench.case import Settings
-from fastcrop.bench.job import Job
-from fastcrop.bench.photo_jobs import run_command, write_photos
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.job import Job
+from fastcrop.bench.harness.photo_files import write_photos
+from fastcrop.training import Cropper
+from fastcrop.training.inference.cropper import CropResult
+from fastcrop.training.inference.pipeline import Failure, map_photos
 from fastcrop.training.inference.proposals import Inputs, load_cropping_model, propose
 from fastcrop.training.photos import square_pixels
 
@@ -40,14 +43,24 @@ def cases(settings: Settings) -> Iterator[Job]:
         cold = [sys.executable, "-m", "fastcrop", *crop, str(paths[0]), "--out", str(out), "--overwrite"]
         floor = {"import torch alone": partial(_launch, [sys.executable, "-c", "import torch"])}
         yield Job("Cold start", 1, "photos", partial(_launch, cold), floor, warm_up=not settings.quick)
-        for name, options, target in [
-            ("Folder, --json", ["--json"], None),
-            ("Folder, saved", ["--out", str(out), "--overwrite"], out),
-        ]:
-            ours = partial(run_command, [*crop, str(folder), *options])
+        for name, target in ("Folder, boxes", None), ("Folder, saved", out):
+            ours = partial(_crop_folder, folder, target, settings.device)
             peers = {peer: partial(_one_at_a_time, make, paths, target) for peer, make in finders.items()}
             remark = partial("{} JPEGs of {}x{}, {:.1f} MB each".format, count, *_SIZE, megabytes)
             yield Job(name, count, "photos", ours, peers, warm_up=not settings.quick, remark=remark)
+
+
+def _crop_folder(folder: Path, out: Path | None, device: torch.device) -> None:
+    def save(_: object, result: CropResult) -> None:
+        if out is not None:
+            for suffix, contents in result.files():
+                (out / (Path(str(result.source)).stem + suffix)).write_bytes(contents)
+
+    if out is not None:
+        out.mkdir(exist_ok=True)
+    for _, outcome in map_photos(save, Cropper(device=device.type).map(folder)):
+        if isinstance(outcome, Failure):
+            raise RuntimeError(outcome)
 
 
 def _launch(command: list[str]) -> None:

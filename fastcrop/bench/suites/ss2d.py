@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from fastcrop import flops
-from fastcrop.bench import vmamba_peer
-from fastcrop.bench.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.reference.ss2d import ss2d as reference_ss2d
 from fastcrop.testing import ss2d_inputs

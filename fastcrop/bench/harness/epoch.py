@@ -1,6 +1,5 @@
 """An epoch of any recipe, from files to optimiser step: beside its baselines, and without each measure."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest import mock
 
 import torch
 
-from fastcrop.bench.case import Settings
-from fastcrop.bench.job import Job, Runner
-from fastcrop.bench.timing import Work
+from fastcrop.bench.harness.case import Settings
+from fastcrop.bench.harness.job import Job, Runner
+from fastcrop.bench.harness.swapping import environment, swapped
+from fastcrop.bench.harness.timing import Work
 from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.recipe import Recipe
 from fastcrop.training.runtime.devices import compute_dtype
@@ -30,7 +29,7 @@ _GPU_MEASURES = {"bf16": "bf16", "compile": "compiling", "cuda_graph": "CUDA gra
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """It holds the photo cache too, so that a benchmark leaves nothing in the user's."""
-    with TemporaryDirectory() as scratch, mock.patch.dict(os.environ, FASTCROP_CACHE=f"{scratch}/cache"):
+    with TemporaryDirectory() as scratch, environment({"FASTCROP_CACHE": f"{scratch}/cache"}):
         yield Path(scratch)
 
 
@@ -73,7 +72,8 @@ def trainer_epoch(
         torch.compiler.reset()  # past Dynamo's limit of variants it would silently run uncompiled
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()  # or a baseline's peak would rule out the CUDA graph
-    with mock.patch.object(Display, "say") as say, TemporaryDirectory() as out:
+    heard: list[str] = []  # what it says while starting is dropped
+    with swapped(Display, "say", lambda _, text: heard.append(text)), TemporaryDirectory() as out:
         trainer = Trainer(recipe, schedule, out, device.type, speedups)
-        say.side_effect = said.append
+        heard = said
         yield lambda: deque(trainer.steps(trainer.position.step + trainer.epoch_steps), maxlen=0)

@@ -1,0 +1,1 @@
+"""Timing a row of a benchmark, and reporting it."""

@@ -1,0 +1,1 @@
+"""The baselines: other projects' code, and ours without its speed-ups."""
