@@ -20,6 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top", type=int, default=1, metavar="K", help="how many distinct crops of each (default: 1)")
     add("--aspect", metavar="W:H", help="the crops' shape, such as 16:9")
     add("--size", metavar="WxH", help="their shape, and the exact size in pixels that they are saved at")
+    add("--zoom", action="store_true", help="let the model go tighter than the largest window of that shape")
+    add("--focus", metavar="X,Y", help="a point to centre on, in pixels of the upright photograph")
+    add("--keep", metavar="BOX", help="LEFT,TOP,RIGHT,BOTTOM in those pixels, which every crop holds")
     add("--out", type=Path, metavar="DIR", help=f"where files go (default: ./{_DEFAULT_FOLDER})")
     add("--json", action="store_true", help="print JSON Lines, and save crops only if --out is given")
     add("--preview", action="store_true", help="also save a picture of the ranked boxes and the heat map")
@@ -44,7 +47,16 @@ def run(args: Namespace) -> int:
     with_crops = args.out is not None or not args.json
     cropper = Cropper(args.weights, device=args.device)
     scorer = Scorer(args.score_weights, device=args.device) if args.score_weights else None
-    results = cropper.map(paths, top=args.top, aspect=args.aspect, size=args.size, heat=args.preview)
+    results = cropper.map(
+        paths,
+        top=args.top,
+        aspect=args.aspect,
+        size=args.size,
+        zoom=args.zoom,
+        focus=args.focus,
+        keep=args.keep,
+        heat=args.preview,
+    )
     folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
 
     def save(_: object, result: "CropResult") -> tuple["CropResult", dict[str, Any]]:

@@ -11,7 +11,7 @@ from fastcrop.training.inference.choosing import Crop, choose_crops
 from fastcrop.training.inference.crop_preview import draw_preview
 from fastcrop.training.inference.pipeline import Failure, predict_one, predict_photos
 from fastcrop.training.inference.proposals import Heat, Inputs, load_cropping_model, propose, read_inputs
-from fastcrop.training.inference.request import Aspect, Request, Size
+from fastcrop.training.inference.request import Aspect, Place, Request, Size
 from fastcrop.training.photos import Source
 from fastcrop.training.photos.finding import find_photos
 from fastcrop.training.photos.original import Original
@@ -76,10 +76,15 @@ class Cropper:
         top: int = 1,
         aspect: Aspect | None = None,
         size: Size | None = None,
+        zoom: bool = False,
+        focus: Place | None = None,
+        keep: Place | None = None,
         heat: bool = False,
     ) -> CropResult:
         """The best `top` crops of one file or PIL image. `heat` also keeps the map that a preview shows."""
-        crop = partial(self.map, top=top, aspect=aspect, size=size, heat=heat)
+        crop = partial(
+            self.map, top=top, aspect=aspect, size=size, zoom=zoom, focus=focus, keep=keep, heat=heat
+        )
         return predict_one(photo, crop, "Cropper.map")
 
     def map(
@@ -89,10 +94,13 @@ class Cropper:
         top: int = 1,
         aspect: Aspect | None = None,
         size: Size | None = None,
+        zoom: bool = False,
+        focus: Place | None = None,
+        keep: Place | None = None,
         heat: bool = False,
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         """Each photograph of these files, folders and images, in order, with its result or its error."""
-        request = Request.parse(top, aspect, size)
+        request = Request.parse(top, aspect, size, zoom, focus, keep)
         with_heat = heat or request.aspect is not None or top > 1  # it also places windows inside boxes
 
         def prepare(source: Source) -> tuple[Source, Inputs]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Self
@@ -10,6 +11,7 @@ from fastcrop.training.photos import MAX_PIXELS
 
 Aspect = str | float | tuple[float, float]
 Size = str | tuple[int, int]
+Place = str | Sequence[float]  # a point or a box
 
 MAX_TOP = 100
 _MAX_SIDE = 65_500  # JPEG's
@@ -20,17 +22,56 @@ class Request:
     top: int
     aspect: float | None  # width over height
     size: tuple[int, int] | None
+    zoom: bool = False
+    focus: tuple[float, float] | None = None  # in pixels of the upright photograph, as `keep` is
+    keep: tuple[int, int, int, int] | None = None
 
     @classmethod
-    def parse(cls, top: int, aspect: Aspect | None, size: Size | None) -> Self:
+    def parse(
+        cls,
+        top: int = 1,
+        aspect: Aspect | None = None,
+        size: Size | None = None,
+        zoom: bool = False,
+        focus: Place | None = None,
+        keep: Place | None = None,
+    ) -> Self:
         if not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
             raise ValueError(f"top must be from 1 to {MAX_TOP}, got {top!r}")
-        if size is None:
-            return cls(top, None if aspect is None else _ratio(aspect), None)
-        width, height = _pixels(size)
-        if aspect is not None and not math.isclose(_ratio(aspect), width / height, rel_tol=0.01):
-            raise ValueError(f"aspect {aspect!r} is not the shape of size {size!r}: give only one of them")
-        return cls(top, width / height, (width, height))
+        ratio = None if aspect is None else _ratio(aspect)
+        pixels = None if size is None else _pixels(size)
+        if pixels is not None:
+            if ratio is not None and not same_shape(ratio, pixels):
+                raise ValueError(
+                    f"aspect {aspect!r} is not the shape of size {size!r}: give only one of them"
+                )
+            ratio = pixels[0] / pixels[1]
+        point, box = None if focus is None else _point(focus), None if keep is None else _box(keep)
+        return cls(top, ratio, pixels, bool(zoom), point, box)
+
+    def check_inside(self, width: int, height: int) -> None:
+        for name, place in ("focus", self.focus), ("keep", self.keep):
+            if place is not None and (place[-2] > width or place[-1] > height):
+                shown = ",".join(f"{number:g}" for number in place)
+                raise ValueError(f"{name} {shown} is not inside its {width}x{height} pixels")
+
+
+def same_shape(aspect: float, size: tuple[int, int]) -> bool:
+    return math.isclose(aspect, size[0] / size[1], rel_tol=0.01)
+
+
+def _point(focus: Place) -> tuple[float, float]:
+    match _numbers(focus, ","):
+        case [x, y] if 0 <= x < math.inf and 0 <= y < math.inf:
+            return x, y
+    raise ValueError(f"focus must be x and y in pixels such as 800,450, got {focus!r}")
+
+
+def _box(keep: Place) -> tuple[int, int, int, int]:
+    match _numbers(keep, ","):
+        case [left, top, right, bottom] if 0 <= left < right < math.inf and 0 <= top < bottom < math.inf:
+            return math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
+    raise ValueError(f"keep must be left, top, right and bottom in pixels such as 40,0,900,700, got {keep!r}")
 
 
 def _ratio(aspect: Aspect) -> float:
@@ -51,9 +92,9 @@ def _pixels(size: Size) -> tuple[int, int]:
     return int(sides[0]), int(sides[1])
 
 
-def _numbers(value: Aspect | Size) -> list[float]:
+def _numbers(value: Aspect | Size | Place, separators: str = "[:/xX\N{MULTIPLICATION SIGN}]") -> list[float]:
     """Empty if `value` is not made of numbers."""
-    parts = re.split("[:/xX\N{MULTIPLICATION SIGN}]", value) if isinstance(value, str) else value
+    parts = re.split(separators, value) if isinstance(value, str) else value
     try:
         return [float(part) for part in ([parts] if isinstance(parts, Real | float) else parts)]
     except (TypeError, ValueError):
