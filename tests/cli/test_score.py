@@ -101,11 +101,9 @@ def test_the_picture_draws_the_pattern():
     assert white_columns.tolist() == [212, 213, 214, 425, 426, 427]
 
 
-@pytest.mark.parametrize("options", [[], ["--weights", "absent.pth"]])
-def test_without_weights_it_says_where_the_authors_are(folder, capsys, options):
-    assert main(["score", str(folder), *options]) == 1
-    assert "samp_net.pth" in (error := capsys.readouterr().err)
-    assert "github.com/bcmi/Image-Composition-Assessment-Dataset-CADB" in error
+def test_absent_weights_are_named(folder, capsys):
+    assert main(["score", str(folder), "--weights", "absent.pth"]) == 1
+    assert "no weights file at absent.pth" in capsys.readouterr().err
 
 
 def test_scorer_takes_images_files_and_folders_alike(weights, folder):

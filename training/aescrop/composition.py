@@ -50,7 +50,7 @@ class CompositionRecipe(Stage):
         return {
             **{f"{split}_data": fingerprint(paths) for split, paths in photos.items()},
             "labels": file_fingerprint(kupcp.label_file(self.root, "train")),
-            "backbone_weights": file_fingerprint(self.backbone_weights),
+            "backbone_weights": file_fingerprint(self.backbone_file),
         }
 
     def load(self, split: str) -> Split:

@@ -87,7 +87,7 @@ class DetectionRecipe(Stage):
         sources = {split: self.source(split) for split in ("train", "val")}
         return {
             **{f"{split}_data": fingerprint([s.annotations, *s.paths()]) for split, s in sources.items()},
-            "backbone_weights": file_fingerprint(self.backbone_weights),
+            "backbone_weights": file_fingerprint(self.backbone_file),
         }
 
     def load(self, split: str) -> CocoSplit:
@@ -124,9 +124,11 @@ class DetectionRecipe(Stage):
 
     def notes(self) -> list[str]:
         validation = self._validation.annotations if self._validation else "a tenth of its images, held out"
+        sources = filter(None, (self._training, self._validation))
         return [
             *super().notes(),
             f"Training on {self._training.annotations}; validating on {validation}.",
+            *(line for s in sources for line in coco.describe_empty_boxes(s.examples, s.annotations)),
             "ap is COCO's box AP, in percent.",
         ]
 
@@ -188,8 +190,10 @@ def _evaluate(args: Namespace, device: torch.device) -> Report:
     model = load_detector(args.weights).to(device)
     recipe = DetectionRecipe(args.data, model.config, **{name: getattr(args, name) for name in _PATHS})
     report = Report.of(recipe, model, "COCO", args.split, args.batch_size)
-    report.facts["annotations"] = str(recipe.source(args.split).annotations)
-    report.notes = [f"Box AP in percent, against {report.facts['annotations']!r}."]
+    source = recipe.source(args.split)
+    report.facts["annotations"] = str(source.annotations)
+    empty = coco.describe_empty_boxes(source.examples, source.annotations)
+    report.notes = [f"Box AP in percent, against {str(source.annotations)!r}.", *empty]
     return report
 
 

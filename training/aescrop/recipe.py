@@ -81,7 +81,7 @@ class CropRecipe(GaicRecipe, Stage):
 
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {
-            "backbone_weights": file_fingerprint(self.backbone_weights),
+            "backbone_weights": file_fingerprint(self.backbone_file),
             "classifier_weights": file_fingerprint(self.classifier_weights),
             "detector_weights": file_fingerprint(self.detector_weights),
         }

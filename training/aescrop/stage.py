@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.backbones import VMamba, VMambaConfig, load_pretrained
+from fastcrop.training.backbones.pretrained import backbone_file
 from fastcrop.training.data import boxes
 from fastcrop.training.photos import normalise
 from fastcrop.training.photos.jitter import JITTER_DRAWS, jitter_colours
@@ -46,16 +47,25 @@ class Stage(Recipe):
     def add_flags(cls, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("--backbone", metavar="NAME", help="a VMamba variant in place of the preset's")
-        add("--backbone-weights", type=Path, metavar="FILE", help="a VMamba checkpoint (default: none)")
+        add(
+            "--backbone-weights",
+            type=Path,
+            metavar="FILE",
+            help="a VMamba checkpoint, or imagenet to download the authors' (default: none)",
+        )
         add("--image-size", type=int, metavar="PIXELS", help="the side that photographs are resized to")
         if all(isinstance(preset.config, AesCropConfig) for preset in cls.presets.values()):
             add("--layers", type=int, metavar="N", help="the decoder's depth")
         add("--flips", action=BooleanOptionalAction, help="mirror half of the training photographs")
         add("--jitter", action=BooleanOptionalAction, help="vary their saturation, hue and contrast")
 
+    @property
+    def backbone_file(self) -> Path | None:
+        return backbone_file(self.backbone_weights, self.config.backbone)
+
     def start_backbone(self, backbone: VMamba) -> None:
-        if self.backbone_weights is not None:
-            load_pretrained(backbone, self.backbone_weights)
+        if (file := self.backbone_file) is not None:
+            load_pretrained(backbone, file)
 
     def augment(self, batch: Batch) -> Batch:
         """The batch with the network's "images", and with any "saliency" and "corners" flipped to match."""

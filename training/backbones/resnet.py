@@ -6,6 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from fastcrop.training.backbones.batch_norm import BatchNorm2d
 from fastcrop.training.backbones.winograd import Conv3x3
 
 
@@ -18,7 +19,7 @@ class ResNet18(nn.Sequential):
         super().__init__(
             OrderedDict(
                 conv1=_convolution(3, 64, 7, stride=2),
-                bn1=nn.BatchNorm2d(64),
+                bn1=BatchNorm2d(64),
                 maxpool=nn.MaxPool2d(3, stride=2, padding=1),
                 relu=nn.ReLU(inplace=True),  # it commutes with the pool, and here has a quarter of the work
                 layer1=nn.Sequential(_Block(64, 64), _Block(64, 64)),
@@ -36,10 +37,10 @@ class _Block(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.conv1 = _convolution(inputs, outputs, 3, stride) if stride > 1 else Conv3x3(outputs)
-        self.bn1 = nn.BatchNorm2d(outputs)
+        self.bn1 = BatchNorm2d(outputs)
         self.conv2 = Conv3x3(outputs)
-        self.bn2 = nn.BatchNorm2d(outputs)
-        shortcut = [_convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)] if stride > 1 else []
+        self.bn2 = BatchNorm2d(outputs)
+        shortcut = [_convolution(inputs, outputs, 1, stride), BatchNorm2d(outputs)] if stride > 1 else []
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, x: Tensor) -> Tensor:

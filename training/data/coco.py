@@ -27,6 +27,7 @@ class Annotation(NamedTuple):
     category_id: int
     area: float
     iscrowd: int
+    place: int = 0  # in the file's list
 
 
 class Example(NamedTuple):
@@ -52,7 +53,7 @@ def read_examples(path: Path) -> list[Example]:
             raise ValueError(f'{path}: expected a JSON object with a list under "{key}"')
         for index, entry in enumerate(contents[key]):
             try:
-                add(entry if isinstance(entry, dict) else {}, examples)
+                add(entry if isinstance(entry, dict) else {}, index, examples)
             except ValueError as error:
                 raise ValueError(f"{path}, {key}[{index}]: {error}, got {entry!r:.200}") from None
     if not examples:
@@ -60,7 +61,7 @@ def read_examples(path: Path) -> list[Example]:
     return list(examples.values())
 
 
-def _add_image(entry: dict[str, Any], examples: dict[_Id, Example]) -> None:
+def _add_image(entry: dict[str, Any], _: int, examples: dict[_Id, Example]) -> None:
     key, name, size = entry.get("id"), entry.get("file_name"), [entry.get("width"), entry.get("height")]
     if not isinstance(key, _Id) or key in examples:
         raise ValueError('expected an "id" that no other image has')
@@ -71,7 +72,7 @@ def _add_image(entry: dict[str, Any], examples: dict[_Id, Example]) -> None:
     examples[key] = Example(name, (entry["width"], entry["height"]), [])
 
 
-def _add_annotation(entry: dict[str, Any], examples: dict[_Id, Example]) -> None:
+def _add_annotation(entry: dict[str, Any], place: int, examples: dict[_Id, Example]) -> None:
     key, category, crowd = entry.get("image_id"), entry.get("category_id"), entry.get("iscrowd", 0)
     if not isinstance(key, _Id) or key not in examples:
         raise ValueError('expected the "image_id" of one of the images')
@@ -84,16 +85,36 @@ def _add_annotation(entry: dict[str, Any], examples: dict[_Id, Example]) -> None
         raise ValueError('expected a number for "area", and 0 or 1 for "iscrowd"')
     if len(examples[key].annotations) == MAX_OBJECTS:
         raise ValueError(f"expected at most {MAX_OBJECTS:,} boxes for an image")
-    examples[key].annotations.append(Annotation(entry["bbox"], int(entry["category_id"]), area, int(crowd)))
+    examples[key].annotations.append(
+        Annotation(entry["bbox"], int(entry["category_id"]), area, int(crowd), place)
+    )
+
+
+def _has_area(annotation: Annotation, size: tuple[int, int]) -> bool:
+    """Inside the image."""
+    left, top, width, height = annotation.bbox
+    return max(left, 0) < min(left + width, size[0]) and max(top, 0) < min(top + height, size[1])
+
+
+def describe_empty_boxes(examples: Sequence[Example], path: Path) -> list[str]:
+    """A sentence on the boxes that cannot be learnt or found, if there are any."""
+    empty = [a for example in examples for a in example.annotations if not _has_area(a, example.size)]
+    if not empty:
+        return []
+    first = min(empty, key=lambda annotation: annotation.place)
+    return [
+        f"Boxes with no area inside their image, which training leaves out: {len(empty):,} in {path}. "
+        f"The first is annotations[{first.place}], whose left, top, width and height are {first.bbox}."
+    ]
 
 
 def training_boxes(example: Example) -> Tensor:
     """(objects, 5): corners as fractions, then the class. Crowds and boxes without area are left out."""
-    rows = torch.tensor([[*a.bbox, a.category_id] for a in example.annotations if not a.iscrowd])
-    rows = rows.float().view(-1, 5)
+    kept = [a for a in example.annotations if not a.iscrowd and _has_area(a, example.size)]
+    rows = torch.tensor([[*a.bbox, a.category_id] for a in kept]).float().view(-1, 5)
     rows[:, 2:4] += rows[:, :2]
     rows[:, :4] = (rows[:, :4] / torch.tensor(example.size * 2)).clamp(0, 1)
-    return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
+    return rows
 
 
 def average_precisions(

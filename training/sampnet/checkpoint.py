@@ -2,26 +2,29 @@
 
 from pathlib import Path
 
-from fastcrop.training.backbones.pretrained import read_pickled
+from fastcrop.training.runtime.downloads import downloaded
+from fastcrop.training.runtime.pickled import read_pickled
 from fastcrop.training.sampnet.network import SAMPNet
 from fastcrop.training.weights import load_as, load_exactly
 
-WHERE_TO_GET_WEIGHTS = (
-    "download the authors' samp_net.pth (about 180 MB) from the links in the README of "
-    "https://github.com/bcmi/Image-Composition-Assessment-Dataset-CADB, "
-    "or train your own with `fastcrop train sampnet`"
+_AUTHORS_WEIGHTS = (
+    "https://www.dropbox.com/scl/fi/k1yuyhotuk9ky3m41iobg/samp_net.pth?rlkey=aoqqxv27wd5qqj3pytxki6vi3&dl=1"
 )
 
 
-def load_sampnet(path: str | Path | None, *, backend: str | None = None) -> SAMPNet:
-    """On the CPU, in evaluation mode. A file that is not `.safetensors` is a state dict of the full model."""
-    if path is None:
-        raise ValueError(
-            f"SAMP-Net needs a file of weights, and none comes with fastcrop: {WHERE_TO_GET_WEIGHTS}"
-        )
-    path = Path(path)
+def authors_file() -> Path:
+    """Their samp_net.pth, of about 180 MB, downloaded on first use."""
+    return downloaded(_AUTHORS_WEIGHTS, read_pickled)
+
+
+def load_sampnet(path: str | Path | None = None, *, backend: str | None = None) -> SAMPNet:
+    """By default the authors'. It is on the CPU, in evaluation mode.
+
+    A file that is not `.safetensors` is a state dict of the paper's model.
+    """
+    path = authors_file() if path is None else Path(path)
     if not path.is_file():
-        raise FileNotFoundError(f"there is no weights file at {path}: {WHERE_TO_GET_WEIGHTS}")
+        raise FileNotFoundError(f"there is no weights file at {path}")
     if path.suffix.lower() == ".safetensors":
         return load_as(path, [SAMPNet], "SAMP-Net", backend=backend)
     state, model = read_pickled(path), SAMPNet(SAMPNet.default_config)

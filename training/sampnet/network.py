@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastcrop.nn.channels_last import numbered
 from fastcrop.ops.checks import check_tensor
+from fastcrop.training.backbones.batch_norm import BatchNorm2d
 from fastcrop.training.backbones.resnet import ResNet18
 from fastcrop.training.backbones.vmamba import VARIANTS, VMamba, VMambaConfig, headless
 from fastcrop.training.data.cadb import LEVELS
@@ -83,7 +84,7 @@ class SAMPNet(nn.Module):
         if config.backbone is not None:
             self.backbone, channels = VMamba(config.backbone, backend=backend), config.backbone.widths[-1]
             # As ResNet ends. The head has no biases, and would otherwise turn these features into constants.
-            self.feature_norm = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU())
+            self.feature_norm = nn.Sequential(BatchNorm2d(channels), nn.ReLU())
         else:  # the authors number its layers
             self.backbone, channels = nn.Sequential(*ResNet18()), ResNet18.channels
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastcrop.training.backbones import VMamba, load_pretrained
-from fastcrop.training.backbones.pretrained import imagenet_resnet_file, pretrained_resnet
+from fastcrop.training.backbones.pretrained import backbone_file, imagenet_resnet_file, pretrained_resnet
 from fastcrop.training.data import cadb
 from fastcrop.training.data.cache import Photos, file_fingerprint, fingerprint
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
@@ -53,7 +53,7 @@ class ScoreRecipe(Recipe):
             "--backbone-weights",
             type=Path,
             metavar="FILE",
-            help="default for ResNet-18: ImageNet's, downloaded",
+            help="a checkpoint, or imagenet (ResNet-18's default) to download one",
         )
         add("--from-scratch", action="store_true", default=None, help="allow a backbone with random weights")
         add(
@@ -79,11 +79,11 @@ class ScoreRecipe(Recipe):
     @cached_property
     def _start(self) -> Path | None:
         if self.backbone_weights is not None or self.from_scratch:
-            return self.backbone_weights
+            return backbone_file(self.backbone_weights, self.config.backbone)
         if self.config.backbone is not None:
             raise ValueError(
-                "a VMamba backbone needs its checkpoint: give --backbone-weights FILE, or --from-scratch "
-                "with a --backbone-learning-rate to suit"
+                "a VMamba backbone needs its checkpoint: give --backbone-weights imagenet, "
+                "--backbone-weights FILE, or --from-scratch with a --backbone-learning-rate to suit"
             )
         return imagenet_resnet_file()
 

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 
@@ -113,6 +114,30 @@ def test_released_checkpoint_loads_without_yacs(tmp_path, monkeypatch):
     assert_same_weights(model, source)
     load_pretrained(model, tmp_path / "released.pth", key="model_ema")
     assert_same_weights(model, averaged)
+
+
+def test_backbone_of_an_openmmlab_checkpoint_loads(tmp_path, monkeypatch):
+    name = "mmengine.logging.history_buffer"
+    history = type("HistoryBuffer", (), {"__module__": name})()
+    vars(history).update(_log_history=np.arange(3.0), best=np.float64(0.5), rebuilt_by_getattr="".join)
+    monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    monkeypatch.setitem(sys.modules, "mmengine", ModuleType("mmengine"))
+    sys.modules[name].HistoryBuffer = type(history)
+    source, model = tiny(num_classes=0), tiny(num_classes=0)
+    source.load_state_dict(fill.state_dict({key: t.shape for key, t in source.state_dict().items()}))
+    state = {key.replace("classifier.norm", "outnorm1"): t for key, t in source.state_dict().items()}
+    state = {f"backbone.{key}": t for key, t in (state | {"outnorm0.bias": torch.ones(4)}).items()}
+    contents = {"meta": {}, "state_dict": state | {"neck.weight": torch.ones(1)}, "message_hub": history}
+    torch.save(contents, tmp_path / "mmdet.pth")
+    load_pretrained(model, tmp_path / "mmdet.pth")
+    assert_same_weights(model, source)
+
+
+@pytest.mark.parametrize("contents", [{0: torch.ones(1)}, {"model": {0: torch.ones(1)}}, [torch.ones(1)]])
+def test_file_of_other_tensors_is_named(tmp_path, contents):
+    torch.save(contents, tmp_path / "odd.pth")
+    with pytest.raises(ValueError, match=r"odd\.pth holds no state dict"):
+        load_pretrained(tiny(), tmp_path / "odd.pth")
 
 
 def test_checkpoint_with_other_objects_is_not_unpickled(tmp_path):

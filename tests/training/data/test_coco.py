@@ -27,6 +27,16 @@ def test_crowds_are_dropped_and_the_rest_clipped(tmp_path):
     torch.testing.assert_close(labels["corners"][0], torch.tensor([[0.1, 0.25, 0.6, 0.75], [0, 0.5, 0.5, 1]]))
 
 
+def test_boxes_without_area_are_counted_and_the_first_is_named(tmp_path):
+    negative, outside = BOX | {"bbox": [30, 20, -9, -9]}, BOX | {"bbox": [60, 0, 5, 5]}
+    make_coco(
+        tmp_path / "train2017", tmp_path / "instances_train2017.json", [[BOX, negative], [outside, BOX]]
+    )
+    (note,) = (note for note in recipe(tmp_path).notes() if "no area" in note)
+    assert "leaves out: 2 in" in note
+    assert "annotations[1], whose left, top, width and height are [30, 20, -9, -9]" in note
+
+
 def test_minitrain_is_preferred_and_validation_is_never_trained_on(tmp_path):
     make_coco(tmp_path / "images/train2017", tmp_path / "annotations/instances_train2017.json", [[BOX]] * 5)
     make_coco(tmp_path / "images/train2017", tmp_path / "instances_minitrain2017.json", [[BOX]] * 3)

@@ -105,6 +105,12 @@ def test_every_preset_trains_all_of_its_weights_and_is_saved_whole(name, tmp_pat
     assert torch.equal(loaded(*batch).distribution, outputs.distribution)
 
 
+def test_a_lone_small_photograph_can_be_trained_on():
+    model = create_model("sampnet", image_size=32, width=4, saliency=False)
+    model(fill.noise("image", (1, 3, 32, 32))).distribution[0, 0].backward()
+    assert model.backbone[0].weight.grad.isfinite().all()
+
+
 def test_table_rows_are_all_different():
     rows = [PRESETS[f"row{number}"] for number in range(1, 10)] + [PRESETS["paper"]]
     assert len({(row.config, row.settings.get("weighted_emd", True)) for row in rows}) == 10
