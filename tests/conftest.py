@@ -7,11 +7,13 @@ import torch
 
 from tests.cuda_emulation import emulate
 from tests.interpreter import skip_idle_work
+from tests.simulator.client import Simulator
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.pop("FASTCROP_BACKEND", None)
+os.environ.pop("FASTCROP_KERNELS", None)
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -55,6 +57,14 @@ def _emulated_cuda(request, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def _own_photo_cache(tmp_path_factory):
     os.environ["FASTCROP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def simulator(_own_photo_cache):
+    """Runs compiled kernels on the CPU; see tests/simulator/. Mark its tests `triton`."""
+    simulator = Simulator()
+    yield simulator
+    simulator.close()
 
 
 @pytest.fixture

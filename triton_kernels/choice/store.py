@@ -7,10 +7,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-
-def cache_folder(name: str) -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("FASTCROP_CACHE") or caches / "fastcrop").expanduser() / name
+from fastcrop.folders import cache_folder
 
 
 def path(kind: str, key: str) -> Path:
