@@ -1,4 +1,4 @@
-"""The measures that make a step faster. Each can be turned off, to see what it contributes."""
+"""The optimisations that make a step faster. Each can be turned off, to see what it contributes."""
 
 from dataclasses import dataclass
 
@@ -10,4 +10,4 @@ class Speedups:
     fused_optimizer: bool = True  # off, the host waits for every step, and there is no CUDA graph
     bf16: bool = True  # on a GPU that has it
     compile: bool | None = None  # None: on a GPU, for a long run, and only if it works
-    cuda_graph: bool = True  # on a GPU, in a run of one process
+    cuda_graph: bool = True  # on a GPU

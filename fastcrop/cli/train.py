@@ -13,6 +13,7 @@ from fastcrop.training.ranker.recipe import RankerRecipe
 from fastcrop.training.ranker.teacher_recipe import TeacherRecipe
 from fastcrop.training.recipe import Recipe
 from fastcrop.training.sampnet.recipe import ScoreRecipe
+from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
 from fastcrop.training.trainer import Trainer
 from fastcrop.training.trainer.options import configure
@@ -69,8 +70,17 @@ def run(args: Namespace) -> int:
     try:
         signal = Trainer(recipe, schedule, args.out, args.device, speedups).run(args.max_steps)
     except (MemoryError, torch.OutOfMemoryError) as error:
-        raise ValueError(
-            f"out of memory at --batch-size {schedule.batch_size}. Half of it with twice the --accumulation "
-            "is still the same run; otherwise choose a smaller model or image size"
-        ) from error
+        raise ValueError(_advice_on_memory(schedule)) from error
     return 0 if signal is None else 128 + signal
+
+
+def _advice_on_memory(schedule: Schedule) -> str:
+    size, smaller = schedule.batch_size, "choose a smaller model or image size, in another folder"
+    part = next((part for part in range(size // 2, 0, -1) if size % part == 0), None)
+    if part is None:
+        return f"out of memory at --batch-size 1: {smaller}"
+    return (
+        f"out of memory at --batch-size {size}. --batch-size {part} --accumulation "
+        f"{schedule.accumulation * size // part} carries on with the same photographs in each step, though "
+        f"dropout and batch norm then give other numbers. Otherwise {smaller}"
+    )

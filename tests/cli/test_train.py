@@ -43,12 +43,20 @@ def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
     assert (tmp_path / "best.safetensors").stat().st_size < 10_000_000
 
 
-def test_running_out_of_memory_says_what_to_change(data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [
+        (8, "--batch-size 4 --accumulation 2"),
+        (9, "--batch-size 3 --accumulation 3"),
+        (1, "1: choose a smaller"),
+    ],
+)
+def test_running_out_of_memory_says_what_to_change(data, tmp_path, monkeypatch, size, advice):
     monkeypatch.setattr(
         "fastcrop.training.trainer.step.Step.update", Mock(side_effect=torch.OutOfMemoryError)
     )
-    with pytest.raises(ValueError, match=r"out of memory at --batch-size 8.*--accumulation"):
-        run(data, tmp_path, "--preset", "starter")
+    with pytest.raises(ValueError, match=f"out of memory.*{advice}"):
+        run(data, tmp_path, "--preset", "small", "--prior", "none", "--batch-size", size)
 
 
 def test_mcab_uses_the_given_classifier_and_backbone(data, tmp_path):

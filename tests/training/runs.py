@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastcrop.training import create_model
 from fastcrop.training.aescrop.network import AesCropConfig
 from fastcrop.training.aescrop.recipe import CropRecipe
 from fastcrop.training.recipe import Recipe, Split
@@ -81,6 +82,42 @@ class Fit(Recipe):
     def figures(self, predictions, data):
         assert torch.equal(predictions["index"], data.labels["index"])  # each example once, and in order
         return {"error": ((predictions["answers"] - 1) ** 2).mean().item()}
+
+
+class Classify(Recipe):
+    """A task that is not cropping: five images in two classes, so three steps an epoch."""
+
+    monitor = "score"
+
+    def __init__(self, spoil=lambda call, model, loss: loss, scores=()):
+        self.spoil, self.calls, self.scores = spoil, 0, iter(scores)
+
+    def build_model(self):
+        model = create_model("vmamba", width=4, depths=(1,), mlp_ratio=0, num_classes=2)
+        model.load_state_dict(
+            fill.state_dict({key: value.shape for key, value in model.state_dict().items()})
+        )
+        model.register_buffer("batches_seen", torch.zeros(()))
+        return model
+
+    def inputs(self):
+        return {"data": "noise"}
+
+    def load(self, split):
+        labels = {"images": fill.noise("images", (5, 3, 8, 8)), "classes": torch.arange(5) % 2}
+        return Split([f"image {index}" for index in range(5)], labels=labels)
+
+    def losses(self, model, batch):
+        self.calls += 1
+        model.batches_seen += 1
+        loss = F.cross_entropy(model(batch["images"]), batch["classes"], reduction="sum") / batch["examples"]
+        return {"loss": self.spoil(self.calls, model, loss)}
+
+    def predict(self, model, batch):
+        return {"logits": model(batch["images"])}
+
+    def figures(self, predictions, data):
+        return {"score": next(self.scores, 0.0)}
 
 
 def cropper(root, **config):

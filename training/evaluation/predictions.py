@@ -29,3 +29,11 @@ def predict(
                 parts.append({name: tensor.cpu() for name, tensor in recipe.predict(model, batch).items()})
     model.train(training)
     return processes.concatenate(parts)
+
+
+def first_not_finite(predictions: Batch, data: Split) -> str | None:
+    """The name of an example whose answer holds a NaN or an infinity."""
+    for tensor in predictions.values():
+        if len(faulty := tensor.isfinite().reshape(len(data), -1).all(1).logical_not().nonzero()):
+            return data.names[int(faulty[0])]
+    return None

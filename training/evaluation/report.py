@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from fastcrop.training.evaluation.predictions import predict
+from fastcrop.training.evaluation.predictions import first_not_finite, predict
 from fastcrop.training.evaluation.tables import figure_table, show, shown
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
 
@@ -71,9 +71,8 @@ class Evaluation(NamedTuple):
 def exact_predictions(recipe: Recipe, model: nn.Module, data: Split, batch_size: int) -> Batch:
     """In float32, so that a figure does not depend on the device. An answer that is not finite raises."""
     predictions = predict(recipe, model, data, batch_size, bf16=False)
-    for tensor in predictions.values():
-        if len(faulty := tensor.isfinite().reshape(len(data), -1).all(1).logical_not().nonzero()):
-            raise ValueError(f"the model's answer for {data.names[int(faulty[0])]!r} is not finite")
+    if (name := first_not_finite(predictions, data)) is not None:
+        raise ValueError(f"the model's answer for {name!r} is not finite")
     return predictions
 
 

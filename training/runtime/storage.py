@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 # Every earlier version of a format stays readable; tests/training/formats keeps a file of each.
-VERSIONS = {"weights": 1, "checkpoint": 2, "options": 2}
+VERSIONS = {"weights": 1, "checkpoint": 3, "options": 2}
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _AHEAD = 3
 
 
 @dataclass
-class Work:
+class StepBatch:
     """One step, as one process sees it."""
 
     indices: Tensor  # the examples of all the processes
@@ -40,7 +40,7 @@ class Batches:
     def _prefetches(self) -> bool:
         return self.device.type == "cuda" if self.speedups.prefetch is None else self.speedups.prefetch
 
-    def of(self, steps: range) -> Generator[Work]:
+    def of(self, steps: range) -> Generator[StepBatch]:
         stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._prefetches:
             prepared = map_ahead(self._prepare, steps, threads=_AHEAD, ahead=_AHEAD)
@@ -48,24 +48,24 @@ class Batches:
             prepared = (self._prepare(step) for step in steps)
         with closing(prepared):
             asked = time.perf_counter()
-            for work in prepared:
+            for step_batch in prepared:
                 # The host runs ahead of a GPU, so its waiting costs nothing while the GPU is still busy.
                 if stream is None or torch.cuda.current_stream(self.device).query():
-                    work.waited = time.perf_counter() - asked
+                    step_batch.waited = time.perf_counter() - asked
                 if stream is not None:
-                    work.passes = [self._upload(batch, stream) for batch in work.passes]
-                yield work
+                    step_batch.passes = [self._upload(batch, stream) for batch in step_batch.passes]
+                yield step_batch
                 asked = time.perf_counter()
 
-    def _prepare(self, step: int) -> Work:
+    def _prepare(self, step: int) -> StepBatch:
         indices = self.schedule.batch(step, len(self.data), processes.count())
         own = processes.own_share(torch.arange(len(indices)))
-        # Every process must take part in the backward pass, so one with no example borrows the first.
+        # Every process must report the same losses, so one with no example borrows the first.
         passes = list(self._passes(step, indices, own if len(own) else own.new_zeros(1)))
         if self.device.type == "cuda" and self._prefetches:
             with current(self.device):
                 passes = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in passes]
-        return Work(indices, passes, idle=not len(own))
+        return StepBatch(indices, passes, idle=not len(own))
 
     def _passes(self, step: int, indices: Tensor, own: Tensor) -> Iterator[Batch]:
         random = self.schedule.random(step, len(indices), self.draws)

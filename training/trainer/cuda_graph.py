@@ -1,4 +1,4 @@
-"""Replaying a whole step from one CUDA graph."""
+"""Replaying a step, or a part of it, from a CUDA graph."""
 
 import warnings
 from collections.abc import Callable
@@ -17,11 +17,16 @@ class GraphedStep:
     """Runs `step` a few times, then captures and replays it. Every call must bring the same shapes."""
 
     def __init__(
-        self, step: Callable[[list[Batch]], Batch], device: torch.device, say: Callable[[str], None]
+        self,
+        step: Callable[[list[Batch]], Batch],
+        name: str,
+        device: torch.device,
+        say: Callable[[str], None],
     ) -> None:
-        self._step, self._device, self._say = step, device, say
+        self._step, self._name, self._device, self._say = step, name, device, say
         self._stream = torch.cuda.Stream(device)
         self._calls = 0
+        self._usual_warnings: set[str] = set()
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, passes: list[Batch]) -> Batch:
@@ -36,28 +41,36 @@ class GraphedStep:
         last = self._calls == _WARM_UP_STEPS
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            figures, waits = self._watched_step(passes) if last else (self._step(passes), False)
+            metrics, waits = self._watched_step(passes, report_waits=last)
         torch.cuda.synchronize()
         if last:
             share = torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1]
             if waits:
-                self._say("No CUDA graph: part of the step waits for the host.")
+                self._say(f"No CUDA graph: part of {self._name} waits for the host.")
             elif share > _LARGEST_MEMORY_SHARE:
                 self._say(f"No CUDA graph: a step takes {share:.0%} of the GPU's memory.")
             else:
                 self._capture(passes)
-        return {name: figure.clone() for name, figure in figures.items()}
+        return {name: metric.clone() for name, metric in metrics.items()}
 
-    def _watched_step(self, passes: list[Batch]) -> tuple[Batch, bool]:
-        """Also whether it waited for the host, as a fallback may. A failed capture cannot be undone."""
+    def _watched_step(self, passes: list[Batch], *, report_waits: bool) -> tuple[Batch, bool]:
+        """Also whether it waited for the host, as a fallback may. A failed capture cannot be undone.
+
+        PyTorch reports a wait as a warning, so one that no earlier step gave is taken for that.
+        """
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                figures = self._step(passes)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        return figures, any("called a synchronizing" in str(warning.message) for warning in caught)
+        torch.cuda.set_sync_debug_mode("warn" if report_waits else "default")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                metrics = self._step(passes)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        new = {str(w.message): w for w in caught if str(w.message) not in self._usual_warnings}
+        self._usual_warnings.update(new)
+        if not report_waits:
+            for warning in new.values():
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        return metrics, bool(new)
 
     def _capture(self, passes: list[Batch]) -> None:
         """Records the step without running it."""
@@ -66,11 +79,11 @@ class GraphedStep:
         # "thread_local" lets the prefetching threads go on pinning memory.
         with torch.cuda.graph(self.graph, stream=self._stream, capture_error_mode="thread_local"):
             self._outputs = self._step(self._inputs)
-        self._say("Captured the step as a CUDA graph.")
+        self._say(f"Captured {self._name} as a CUDA graph.")
 
     def _replay(self, graph: torch.cuda.CUDAGraph, passes: list[Batch]) -> Batch:
         for inputs, batch in zip(self._inputs, passes, strict=True):
             for name, tensor in batch.items():
                 inputs[name].copy_(tensor)
         graph.replay()
-        return {name: figure.clone() for name, figure in self._outputs.items()}
+        return {name: metric.clone() for name, metric in self._outputs.items()}

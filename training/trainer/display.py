@@ -14,21 +14,23 @@ from fastcrop.training.runtime.progress import progress_bar
 
 
 @dataclass(frozen=True)
-class Pace:
+class Throughput:
     """Of some steps, without validation, saving or compiling."""
 
     images: int = 0
     seconds: float = 0.0
     waited: float = 0.0  # the seconds of those in which the device had no data
 
-    def __add__(self, other: "Pace") -> "Pace":
-        return Pace(self.images + other.images, self.seconds + other.seconds, self.waited + other.waited)
+    def __add__(self, other: "Throughput") -> "Throughput":
+        return Throughput(
+            self.images + other.images, self.seconds + other.seconds, self.waited + other.waited
+        )
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"images_a_second": self.images / self.seconds, "waiting_share": self.waited / self.seconds}
 
     def __str__(self) -> str:
-        return "{images_a_second:.1f} img/s  {waiting_share:.0%} waiting for data".format(**self.figures())
+        return "{images_a_second:.1f} img/s  {waiting_share:.0%} waiting for data".format(**self.metrics())
 
 
 class Display:
@@ -41,7 +43,7 @@ class Display:
         self._start_epoch()
 
     def _start_epoch(self) -> None:
-        self._pace, self._loss_sum, self._loss_count = Pace(), 0.0, 0
+        self._throughput, self._loss_sum, self._loss_count = Throughput(), 0.0, 0
 
     def kernels(self) -> str:
         """Asked afresh each time, because a backend that fails is replaced."""
@@ -57,18 +59,19 @@ class Display:
             yield
         self._bar.remove_task(self._task)
 
-    def advance(self, steps: int, losses: Sequence[float], pace: Pace) -> None:
-        self._pace += pace
+    def advance(self, steps: int, losses: Sequence[float], throughput: Throughput) -> None:
+        self._throughput += throughput
         self._loss_sum += sum(losses)
         self._loss_count += len(losses)
-        self._bar.update(self._task, advance=steps, description=self.kernels(), detail=self._figures())
+        self._bar.update(self._task, advance=steps, description=self.kernels(), detail=self._metrics())
 
     def epoch(self, epoch: int, epochs: int, validation: str = "") -> None:
-        self.say(f"epoch {epoch}/{epochs}  {self._figures()}  {self.kernels()}{validation}")
+        self.say(f"epoch {epoch}/{epochs}  {self._metrics()}  {self.kernels()}{validation}")
         self._start_epoch()
 
-    def _figures(self) -> str:
-        return f"loss {self._loss_sum / self._loss_count if self._loss_count else math.nan:.3f}  {self._pace}"
+    def _metrics(self) -> str:
+        loss = self._loss_sum / self._loss_count if self._loss_count else math.nan
+        return f"loss {loss:.3f}  {self._throughput}"
 
     def compare(self, columns: Mapping[str, Mapping[str, float]]) -> None:
         self._console.print(figure_table("validation", {name: shown(row) for name, row in columns.items()}))

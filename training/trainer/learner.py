@@ -65,8 +65,7 @@ class Learner:
         self.muon.rate.fill_(rate_factor * self.schedule.backbone_learning_rate)
         self._average_weight.fill_(self.schedule.average_weight(step))
 
-    def begin(self) -> None:
-        self.model.zero_grad()
+    def remember_buffers(self) -> None:
         if self._buffers:
             torch._foreach_copy_(self._earlier_buffers, self._buffers)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastcrop.training.evaluation.predictions import predict
+from fastcrop.training.evaluation.predictions import first_not_finite, predict
 from fastcrop.training.evaluation.tables import show
 from fastcrop.training.recipe import Batch, Figures, Recipe
 from fastcrop.training.runtime import processes
@@ -20,9 +20,9 @@ from fastcrop.training.runtime.interrupts import deferred_interrupts
 from fastcrop.training.schedule import Schedule
 from fastcrop.training.speedups import Speedups
 from fastcrop.training.trainer.batches import Batches
-from fastcrop.training.trainer.display import Display, Pace
+from fastcrop.training.trainer.display import Display, Throughput
 from fastcrop.training.trainer.learner import Learner, saved_buffers
-from fastcrop.training.trainer.log import Journal
+from fastcrop.training.trainer.log import RunLog
 from fastcrop.training.trainer.options import RunOptions
 from fastcrop.training.trainer.run_folder import RunFolder
 from fastcrop.training.trainer.step import Step
@@ -30,7 +30,8 @@ from fastcrop.training.weights import save_model
 
 SAVE_EVERY_SECONDS = 60.0
 MAX_SKIPS_IN_A_ROW = 20
-READ_EVERY_STEPS = {"cpu": 1, "cuda": 16}  # reading figures back makes a GPU wait
+SKIPS_THAT_BLAME_THE_WEIGHTS = 2  # in a row; one may be its batch's fault
+READ_EVERY_STEPS = {"cpu": 1, "cuda": 16}  # reading metrics back makes a GPU wait
 PICTURES = 8
 
 
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 
     step: int
     indices: Tensor
-    figures: Batch
+    metrics: Batch
     learning_rate: float
     waited: float  # seconds without data
     compiling: float  # seconds
@@ -72,9 +73,10 @@ class Trainer:
             if changes := options.differences(record):
                 raise ValueError(f"the processes were given different runs ({changes[0]})")
         self.folder = RunFolder(Path(out), options)
-        self.position, state = processes.from_first(self.folder.read)
-        if state:
-            self.learner.restore(state, self.folder.checkpoint)
+        checkpoint = processes.from_first(self.folder.read)
+        self.position = checkpoint.position
+        if checkpoint.state:
+            self.learner.restore(checkpoint.state, self.folder.checkpoint)
         self.step = Step(recipe, self.learner, speedups, dtype, self.display.say)
 
         self.display.say("Reading the data.")
@@ -84,7 +86,6 @@ class Trainer:
         self.baselines = recipe.baselines(self.validation)
         self.epoch_steps = schedule.steps_per_epoch(len(self.data), processes.count())
         self.total_steps = schedule.epochs * self.epoch_steps
-        self._skips_in_a_row = 0
 
     def run(self, max_steps: int | None = None) -> int | None:
         """Train to the end, or until the run has `max_steps` steps; returns the signal that cut it short.
@@ -96,7 +97,7 @@ class Trainer:
         position, end = self.position, min(self.total_steps, max_steps or self.total_steps)
         with ExitStack() as stack:
             processes.from_first(lambda: stack.enter_context(self.folder.locked()))
-            self._journal = stack.enter_context(closing(Journal(self.folder, position.step + 1)))
+            self._log = stack.enter_context(closing(RunLog(self.folder, position.step + 1)))
             self._introduce()
             # torchrun passes on a signal that its processes may have had already.
             signals = stack.enter_context(deferred_interrupts(every_one=processes.count() > 1))
@@ -115,20 +116,20 @@ class Trainer:
         """The bare steps up to `end`, from files to optimiser: nothing is read back, validated or saved."""
         position, schedule = self.position, self.schedule
         batches = Batches(self.data, schedule, self.recipe.draws, self.device, self.speedups)
-        with closing(batches.of(range(position.step, end))) as works:
-            for work in works:
+        with closing(batches.of(range(position.step, end))) as prepared:
+            for step_batch in prepared:
                 factor = schedule.rate_factor(position.step, self.total_steps, position.plateaus)
-                compiling = self.step.compile_if_worthwhile(work, end - position.step)
-                figures, rate = self.step(work, position.step, factor), factor * schedule.learning_rate
+                compiling = self.step.compile_if_worthwhile(step_batch, end - position.step)
+                metrics, rate = self.step(step_batch, position.step, factor), factor * schedule.learning_rate
                 position.step += 1
-                yield Outcome(position.step, work.indices, figures, rate, work.waited, compiling)
+                yield Outcome(position.step, step_batch.indices, metrics, rate, step_batch.waited, compiling)
 
     def _train(self, end: int, signals: list[int]) -> None:
         unread: list[Outcome] = []
         saved_at = read_at = time.perf_counter()
         with closing(self.steps(end)) as outcomes:
             for outcome in outcomes:
-                self._journal.write_steps()  # now that a GPU has a step to get on with
+                self._log.write_steps()  # now that a GPU has a step to get on with
                 unread.append(outcome)
                 overdue = time.perf_counter() - saved_at >= SAVE_EVERY_SECONDS
                 stop, save = processes.largest(len(signals), int(overdue))
@@ -146,31 +147,33 @@ class Trainer:
                 unread, read_at = [], time.perf_counter()
 
     def _read(self, outcomes: list[Outcome], since: float) -> None:
-        values = torch.stack([figure for outcome in outcomes for figure in outcome.figures.values()])
+        values = torch.stack([metric for outcome in outcomes for metric in outcome.metrics.values()])
         rows = values.view(len(outcomes), -1).tolist()
         seconds = time.perf_counter() - since - sum(o.compiling for o in outcomes)
-        pace = Pace(sum(len(o.indices) for o in outcomes), seconds, sum(o.waited for o in outcomes))
+        throughput = Throughput(
+            sum(len(o.indices) for o in outcomes), seconds, sum(o.waited for o in outcomes)
+        )
         losses = []
         for outcome, row in zip(outcomes, rows, strict=True):
-            figures = dict(zip(outcome.figures, row, strict=True))
-            finite = math.isfinite(figures["loss"] + figures["gradient_norm"])
+            metrics = dict(zip(outcome.metrics, row, strict=True))
+            finite = math.isfinite(metrics["loss"] + metrics["gradient_norm"])
             if finite:
-                losses.append(figures["loss"])
-                self._skips_in_a_row = 0
+                losses.append(metrics["loss"])
+                self.position.skipped_in_a_row = 0
             else:
                 self._skip(outcome)
-            figures |= {"learning_rate": outcome.learning_rate, "skipped": not finite}
+            metrics |= {"learning_rate": outcome.learning_rate, "skipped": not finite}
             if self._writes:
                 epoch = math.ceil(outcome.step / self.epoch_steps)
-                self._journal.step(outcome.step, epoch, figures, pace.figures())
-        self.display.advance(len(outcomes), losses, pace)
+                self._log.step(outcome.step, epoch, metrics, throughput.metrics())
+        self.display.advance(len(outcomes), losses, throughput)
 
     def _skip(self, outcome: Outcome) -> None:
         self.position.skipped += 1
-        self._skips_in_a_row += 1
+        self.position.skipped_in_a_row += 1
         names = ", ".join(repr(self.data.names[index]) for index in outcome.indices.tolist())
         fault = f"the loss or gradient of step {outcome.step} is not finite ({names})"
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        if self.position.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise ValueError(f"stopped after {MAX_SKIPS_IN_A_ROW} bad steps in a row: {fault}")
         self.display.say(f"Skipped: {fault}.")
 
@@ -181,33 +184,43 @@ class Trainer:
         if epoch % schedule.validate_every and epoch < schedule.epochs:
             self.display.epoch(epoch, schedule.epochs)
             return False
-        figures, predictions = self._validate()
+        metrics, predictions = self._validate()
         monitor = self.recipe.monitor
         beside = "".join(
             f" ({name} {show(row[monitor])})" for name, row in self.baselines.items() if monitor in row
         )
-        self.display.epoch(epoch, schedule.epochs, f"  validation {monitor} {show(figures[monitor])}{beside}")
+        self.display.epoch(epoch, schedule.epochs, f"  validation {monitor} {show(metrics[monitor])}{beside}")
         if schedule.decay == "plateau":
-            position.watch_for_plateau(self._score(figures), schedule.patience)
-        improved = position.best is None or self._score(figures) >= self._score(position.best)
+            position.watch_for_plateau(self._score(metrics), schedule.patience)
+        usable = self._fault(metrics, predictions) is None
+        improved = usable and (position.best is None or self._score(metrics) >= self._score(position.best))
         if improved:
-            position.best_epoch, position.best = epoch, figures
+            position.best_epoch, position.best = epoch, metrics
         if self._writes:
             shown = torch.arange(min(PICTURES, len(self.validation)))
             pictures = self.recipe.pictures(
                 {k: v[shown] for k, v in predictions.items()}, self.validation.batch(shown)
             )
-            self._journal.validation(position.step, epoch, figures, self.baselines, pictures)
+            self._log.validation(position.step, epoch, metrics, self.baselines, pictures)
             if improved:
                 save_model(self.learner.result, self.folder.best)
         return improved
 
-    def _score(self, figures: Figures) -> float:
-        """The monitored figure, turned so that higher is better."""
-        figure = figures[self.recipe.monitor]
-        if math.isnan(figure):
+    def _score(self, metrics: Figures) -> float:
+        """The monitored metric, turned so that higher is better."""
+        metric = metrics[self.recipe.monitor]
+        if math.isnan(metric):
             return -math.inf
-        return -figure if self.recipe.lower_is_better else figure
+        return -metric if self.recipe.lower_is_better else metric
+
+    def _fault(self, metrics: Figures, predictions: Batch) -> str | None:
+        """Why the weights are of no use, if they have diverged."""
+        if (skipped := self.position.skipped_in_a_row) >= SKIPS_THAT_BLAME_THE_WEIGHTS:
+            return f"the loss or gradient of the last {skipped} steps was not finite"
+        if (name := first_not_finite(predictions, self.validation)) is not None:
+            return f"the answer for {name!r} is not finite"
+        monitor = self.recipe.monitor
+        return None if math.isfinite(metrics[monitor]) else f"the validation {monitor} is not finite"
 
     def _validate(self) -> tuple[Figures, Batch]:
         model, batch_size = self.learner.result, self.schedule.batch_size
@@ -217,9 +230,9 @@ class Trainer:
 
     def _save(self) -> None:
         if self._writes:
-            self._journal.write_steps()
+            self._log.write_steps()
             self.folder.save(self.position, self.learner.state(), self.learner.result)
-            self._journal.flush()
+            self._log.flush()
 
     def _introduce(self) -> None:
         say, trained = self.display.say, sum(parameter.numel() for parameter in self.learner.parameters)
@@ -234,7 +247,17 @@ class Trainer:
 
     def _report(self) -> None:
         position, files = self.position, (self.folder.last, self.folder.best)
-        columns = {f"last (step {position.step})": self._validate()[0]}
+        metrics, predictions = self._validate()
+        if fault := self._fault(metrics, predictions):
+            best = (
+                f"{self.folder.best} holds epoch {position.best_epoch}"
+                if position.best
+                else "No epoch was usable"
+            )
+            raise ValueError(
+                f"the run has diverged: {fault}. {best}; try a lower learning rate, in another folder"
+            )
+        columns = {f"last (step {position.step})": metrics}
         if position.best is not None:
             columns[f"best (epoch {position.best_epoch})"] = position.best
         self.display.compare(columns | self.baselines)

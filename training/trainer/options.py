@@ -1,7 +1,7 @@
 """A run's options: read from a file and flags, saved with the run, and compared when it resumes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -16,6 +16,7 @@ from fastcrop.training.weights import describe
 
 MAX_FILE_BYTES = 2**20
 _STEP_BATCH = ("schedule.batch_size", "schedule.accumulation", "processes")
+_PRODUCT = "batch_size x accumulation x processes"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list"}
 
 
@@ -75,7 +76,16 @@ class RunOptions:
         defaults, given = (dict(_flatten(json.loads(json.dumps(r)))) for r in (self._defaults, record))
         flat = defaults | given
         batch, passes, processes = (flat.pop(name) for name in _STEP_BATCH)  # only their product matters
-        return flat | {"batch_size x accumulation x processes": batch * passes * processes}
+        return flat | {_PRODUCT: batch * passes * processes}
+
+
+def remedy(differences: Sequence[str], options_file: Path) -> str:
+    """What would make this the saved run again."""
+    if any(difference.startswith("inputs.") for difference in differences):
+        return "give the data and starting weights that it began with, unchanged"
+    if all(difference.startswith(_PRODUCT) for difference in differences):
+        return "keep that product as it was"
+    return f"repeat its options, as --options {options_file} does"
 
 
 def _own_fields(kind: type[Recipe]) -> tuple[dict[str, Any], list[str]]:

@@ -1,10 +1,9 @@
 """A run's output folder: whose it is, and the checkpoint that resumes it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
@@ -12,37 +11,11 @@ from torch import Tensor, nn
 from fastcrop.training.runtime.storage import (
     decode_record,
     encode_record,
-    read_tensors,
     write_atomically,
-    write_tensors,
 )
-from fastcrop.training.trainer.options import RunOptions
+from fastcrop.training.trainer.checkpoint import Checkpoint, Position, read_checkpoint, write_checkpoint
+from fastcrop.training.trainer.options import RunOptions, remedy
 from fastcrop.training.weights import save_model
-
-_PLATEAU_THRESHOLD = 1e-4
-
-
-@dataclass
-class Position:
-    """How far a run has come."""
-
-    step: int = 0
-    skipped: int = 0  # steps left out for a loss or gradient that was not finite
-    best_epoch: int = 0
-    best: dict[str, float] | None = None  # that epoch's validation figures
-    plateaus: int = 0
-    plateau_score: float | None = None  # the last that counted as progress
-    stalled: int = 0  # validations since then, or since the last plateau
-
-    def watch_for_plateau(self, score: float, patience: int) -> None:
-        """The rule of PyTorch's ReduceLROnPlateau, with its defaults. A higher score is better."""
-        mark = self.plateau_score
-        if math.isfinite(score) and (mark is None or score > mark + _PLATEAU_THRESHOLD * abs(mark)):
-            self.plateau_score, self.stalled = score, 0
-        elif self.stalled < patience:
-            self.stalled += 1
-        else:
-            self.plateaus, self.stalled = self.plateaus + 1, 0
 
 
 class RunFolder:
@@ -59,15 +32,20 @@ class RunFolder:
         self._known_checkpoint: tuple[int, int] | None = None
         self._metrics_bytes = 0
 
-    def read(self) -> tuple[Position, dict[str, Tensor]]:
-        """The checkpoint's contents, if there is one."""
+    def read(self) -> Checkpoint:
+        """The run's checkpoint, or an empty one for a new run."""
         self._check_owner()
         self._known_checkpoint = self._checkpoint_stamp()
         if self._known_checkpoint is None:
-            return Position(), {}
-        state, record = read_tensors(self.checkpoint, "checkpoint")
-        self._metrics_bytes = record.pop("metrics_bytes")
-        return Position(**record), state
+            return Checkpoint()
+        checkpoint = read_checkpoint(self.checkpoint)
+        if checkpoint.options and (changes := self._options.differences(checkpoint.options)):
+            raise ValueError(
+                f"{self.checkpoint} is another run's ({'; '.join(changes[:3])}): "
+                "put this run's back, or use another folder"
+            )
+        self._metrics_bytes = checkpoint.metrics_bytes
+        return checkpoint
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -90,34 +68,41 @@ class RunFolder:
         """Called once there is a step to log, so that a run that never made one can try other options."""
         if not self.options.exists():
             write_atomically(self.options, f"{encode_record('options', self._options.record)}\n".encode())
+        if self._known_checkpoint is None:  # so that results without a checkpoint are never a crash's
+            self._write_checkpoint(Position(), {}, logged=0)
 
     def save(self, position: Position, state: Mapping[str, Tensor], model: nn.Module) -> None:
         self.metrics.touch()
-        logged = self.metrics.stat().st_size
-        write_tensors(self.checkpoint, "checkpoint", state, {**asdict(position), "metrics_bytes": logged})
+        self._write_checkpoint(position, state, logged=self.metrics.stat().st_size)
+        save_model(model, self.last)
+
+    def _write_checkpoint(self, position: Position, state: Mapping[str, Tensor], *, logged: int) -> None:
+        write_checkpoint(self.checkpoint, Checkpoint(position, state, logged, self._options.record))
         self._known_checkpoint, self._metrics_bytes = self._checkpoint_stamp(), logged
-        save_model(model, self.last)  # second, so that it never exists without a checkpoint
 
     def _check_owner(self) -> None:
         """Refuses a folder that is another run's, or holds files that this run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file; the output needs a folder")
+        results = [file for file in (self.best, self.last, self.metrics, self.tensorboard) if file.exists()]
         if not self.options.exists():
-            for file in filter(Path.exists, (self.metrics, self.checkpoint, self.best, self.last)):
+            for file in filter(Path.exists, (*results, self.checkpoint)):
                 raise FileExistsError(
                     f"{file} is not this run's and would be overwritten: use another folder"
                 )
-        elif changes := self._options.differences(
-            decode_record("options", self.options.read_bytes(), self.options)
-        ):
+            return
+        self._check_options(decode_record("options", self.options.read_bytes(), self.options))
+        if results and not self.checkpoint.exists():
+            raise FileNotFoundError(
+                f"{self.checkpoint} is missing, and starting again would overwrite {results[0]}: "
+                "use another folder"
+            )
+
+    def _check_options(self, saved: Mapping[str, Any]) -> None:
+        if changes := self._options.differences(saved):
             raise ValueError(
                 f"{self.path} holds a different run ({'; '.join(changes[:3])}): "
-                f"repeat its options, as --options {self.options} does, or use another folder"
-            )
-        elif self.last.exists() and not self.checkpoint.exists():
-            raise FileNotFoundError(
-                f"{self.checkpoint} is missing, and starting again would overwrite {self.last}: "
-                "use another folder"
+                f"{remedy(changes, self.options)}, or use another folder"
             )
 
     def _checkpoint_stamp(self) -> tuple[int, int] | None:

@@ -48,8 +48,8 @@ def expected(tmp_path_factory):
     return contents(out)
 
 
-# The options; the first checkpoint and weights; the first best epoch with its checkpoint; the last one.
-@pytest.mark.parametrize("moment", [0, 1, 2, 3, 4, 10, 11, 12, 13, 25, 27, 28])
+# The options; the first two checkpoints; the first best epoch with its checkpoint; the last one.
+@pytest.mark.parametrize("moment", [0, 1, 2, 3, 4, 5, 6, 12, 13, 14, 15, 27, 29, 30])
 def test_kill_during_a_save_ends_with_the_very_same_files(expected, tmp_path, moment):
     assert exit_codes((train, RECIPE, tmp_path, moment)) == [-signal.SIGKILL]
     assert exit_codes((train, RECIPE, tmp_path)) == [0]

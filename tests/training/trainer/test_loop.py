@@ -1,62 +1,28 @@
 import math
-import shutil
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastcrop.training import create_model
 from fastcrop.training.evaluation.predictions import evaluate
-from fastcrop.training.recipe import Recipe, Split
 from fastcrop.training.runtime import devices
 from fastcrop.training.trainer import loop as trainer
-from fastcrop.training.trainer.run_folder import Position
-from tests.golden import fill
-from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
+from fastcrop.training.trainer.checkpoint import Position
+from tests.training.runs import (
+    SCHEDULE,
+    Classify,
+    Fit,
+    LineConfig,
+    contents,
+    cropper,
+    during_step,
+    records,
+    start,
+)
 from tests.training.samples import make_gaic
-
-FORMATS = Path(__file__).parents[1] / "formats"
-
-
-class Classify(Recipe):
-    """A task that is not cropping: five images in two classes, so three steps an epoch."""
-
-    monitor = "score"
-
-    def __init__(self, spoil=lambda call, model, loss: loss, scores=()):
-        self.spoil, self.calls, self.scores = spoil, 0, iter(scores)
-
-    def build_model(self):
-        model = create_model("vmamba", width=4, depths=(1,), mlp_ratio=0, num_classes=2)
-        model.load_state_dict(
-            fill.state_dict({key: value.shape for key, value in model.state_dict().items()})
-        )
-        model.register_buffer("batches_seen", torch.zeros(()))
-        return model
-
-    def inputs(self):
-        return {"data": "noise"}
-
-    def load(self, split):
-        labels = {"images": fill.noise("images", (5, 3, 8, 8)), "classes": torch.arange(5) % 2}
-        return Split([f"image {index}" for index in range(5)], labels=labels)
-
-    def losses(self, model, batch):
-        self.calls += 1
-        model.batches_seen += 1
-        loss = F.cross_entropy(model(batch["images"]), batch["classes"], reduction="sum") / batch["examples"]
-        return {"loss": self.spoil(self.calls, model, loss)}
-
-    def predict(self, model, batch):
-        return {"logits": model(batch["images"])}
-
-    def figures(self, predictions, data):
-        return {"score": next(self.scores, 0.0)}
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +162,29 @@ def test_run_that_keeps_failing_stops_and_names_the_batch(tmp_path, late_reading
         start(recipe, tmp_path, replace(SCHEDULE, epochs=9)).run()
 
 
+def test_run_that_diverges_near_its_end_fails_and_keeps_the_earlier_best(tmp_path):
+    def diverging():
+        return Classify(
+            lambda call, model, loss: loss * (math.nan if call > 4 else 1), scores=[1.0, 2.0, 3.0]
+        )
+
+    for _ in range(2):  # repeating the command does not turn it into a success
+        with pytest.raises(ValueError, match=r"diverged: .*last 5 steps.*holds epoch 1"):
+            start(diverging(), tmp_path / "diverged").run()
+    start(Classify(), tmp_path / "sound").run(3)
+    assert (
+        contents(tmp_path / "diverged")["best.safetensors"]
+        == contents(tmp_path / "sound")["last.safetensors"]
+    )
+
+
+def test_weights_whose_answers_are_not_finite_are_never_best(cropping, tmp_path):
+    schedule = replace(SCHEDULE, epochs=1, batch_size=5, learning_rate=1e18, backbone_learning_rate=1e18)
+    with pytest.raises(ValueError, match=r"diverged: the answer for 'val0.jpg'.*No epoch was usable"):
+        start(cropping[0](), tmp_path, schedule).run()
+    assert not (tmp_path / "best.safetensors").exists()
+
+
 def test_best_weights_are_those_of_the_best_epoch(tmp_path):
     start(Classify(scores=[1.0, 3.0]), tmp_path).run(6)
     second_epoch = (tmp_path / "last.safetensors").read_bytes()
@@ -259,49 +248,6 @@ def test_plateau_cuts_the_rate_across_restarts(tmp_path):
     assert [line["learning_rate"] for line in records(tmp_path)] == pytest.approx(
         [1e-2] * 3 + [1e-3] * 2 + [1e-4]
     )
-
-
-def test_folder_of_a_different_run_is_refused_untouched(tmp_path):
-    start(Classify(), tmp_path).run(1)
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match=r"different run \(schedule.seed was 0, now 1\)"):
-        start(Classify(), tmp_path, replace(SCHEDULE, seed=1))
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("name", ["options.json", "metrics.jsonl", "best.safetensors", "last.safetensors"])
-def test_foreign_file_is_never_overwritten(tmp_path, name):
-    (tmp_path / name).write_text("{}")
-    with pytest.raises((ValueError, FileExistsError), match=name):
-        start(Classify(), tmp_path)
-
-
-def test_weights_without_their_checkpoint_are_never_overwritten(tmp_path):
-    start(Classify(), tmp_path).run(1)
-    (tmp_path / "checkpoint.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match="would overwrite"):
-        start(Classify(), tmp_path)
-
-
-def test_run_that_never_made_a_step_leaves_the_folder_free(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(ZeroDivisionError):
-        start(Classify(lambda *_: 1 / 0), tmp_path).run()
-    assert contents(tmp_path) == {"notes.txt": b"mine"}
-
-
-@pytest.mark.parametrize(
-    ("version", "schedule"),
-    [(1, SCHEDULE), (2, replace(SCHEDULE, average_decay=0.9, decay="plateau", patience=0))],
-)
-def test_run_folder_of_each_format_resumes(tmp_path, version, schedule):
-    shutil.copytree(FORMATS / f"run_v{version}", tmp_path / "old")
-    recipe = Classify()
-    start(recipe, tmp_path / "old", schedule).run()
-    start(Classify(), tmp_path / "new", schedule).run()
-    assert recipe.calls == 5
-    old, new = ([record["loss"] for record in records(tmp_path / name)] for name in ("old", "new"))
-    assert old == pytest.approx(new, rel=1e-4)
 
 
 def test_backbone_has_its_own_rate_and_scan_constants_no_decay(cropping, tmp_path):

@@ -12,8 +12,19 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from fastcrop.training.evaluation.predictions import evaluate
-from tests.training.runs import SCHEDULE, Fit, LineConfig, cropper, during_step, exit_codes, records, start
+from tests.training.runs import (
+    SCHEDULE,
+    Fit,
+    LineConfig,
+    contents,
+    cropper,
+    during_step,
+    exit_codes,
+    records,
+    start,
+)
 from tests.training.samples import TINY_BACKBONE, make_gaic
+from tests.training.trainer.graphs import graphed_on_the_cpu
 
 DOUBLED = replace(SCHEDULE, batch_size=4)
 
@@ -62,6 +73,22 @@ def test_aescrop_in_two_processes_equals_one_with_the_doubled_batch(tmp_path):
     assert in_two_processes(tmp_path, train, recipe, tmp_path / "two", replace(SCHEDULE, epochs=2)) == [0, 0]
     start(recipe, tmp_path / "one", replace(DOUBLED, epochs=2)).run()
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def train_plain_and_replayed(rank, out, schedule):
+    recipe = Fit(config=LineConfig(batch_norm=True, dropout=0.5))
+    start(recipe, out / "plain", schedule).run()
+    run = graphed_on_the_cpu(start(recipe, out / "replayed", schedule), pytest.MonkeyPatch())
+    run.run()
+    assert [part.graph is not None for part in run.step.graphs] == [True, True]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_two_processes_replay_their_steps(tmp_path, batch_size):
+    """In each epoch's last step the second has no example, and at a batch of 1 the first still replays."""
+    schedule = replace(SCHEDULE, batch_size=batch_size, epochs=6)
+    assert in_two_processes(tmp_path, train_plain_and_replayed, tmp_path, schedule) == [0, 0]
+    assert contents(tmp_path / "replayed") == contents(tmp_path / "plain")
 
 
 def test_accumulation_equals_the_larger_batch(tmp_path):

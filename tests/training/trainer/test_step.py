@@ -2,23 +2,19 @@
 
 import math
 import warnings
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fastcrop.cli.train import RECIPES
 from fastcrop.training import create_model, save_model
 from fastcrop.training.evaluation.predictions import evaluate
 from fastcrop.training.runtime import devices
-from fastcrop.training.trainer import cuda_graph, step
 from fastcrop.training.trainer import loop as trainer
+from fastcrop.training.trainer import step
 from fastcrop.training.trainer.batches import Batches
 from fastcrop.training.trainer.options import configure
 from tests.training.aescrop_samples import make_coco, make_kupcp
@@ -26,6 +22,7 @@ from tests.training.ranker_samples import TEACHER, TINY_RANKER, make_lessons, us
 from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
 from tests.training.samples import TINY_AESCROP, TINY_BACKBONE, make_gaic
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
+from tests.training.trainer.graphs import Recording, graphed_on_the_cpu
 
 AVERAGED = replace(SCHEDULE, average_decay=0.9)
 BACKBONE = TINY_BACKBONE | {"depths": (1,)}  # tracing takes time in proportion
@@ -70,34 +67,6 @@ class NoHostMethods(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class Recording(TorchDispatchMode):
-    """A CUDA graph for the CPU: the same operators on the same memory, with every Python number frozen."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        masked = "index" in operator.__name__ and any(
-            getattr(leaf, "dtype", None) == torch.bool for leaf in tree_leaves(args[1:2])
-        )
-        sized_by_values = torch.Tag.dynamic_output_shape in operator.tags and "index" not in operator.__name__
-        assert not any([masked, sized_by_values, torch.Tag.data_dependent_output in operator.tags]), operator
-        assert operator is not torch.ops.aten.lift_fresh.default, "a tensor was made from a list"
-        result = operator(*args, **kwargs or {})
-        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
-            self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for operator, args, kwargs, result in self.calls:
-            if operator.namespace != "profiler":
-                for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if isinstance(old, torch.Tensor):
-                        old.data.copy_(new)
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
     for module in (devices, trainer):  # as on a GPU
@@ -105,7 +74,7 @@ def test_step_has_no_graph_break_and_no_host_read(name, tmp_path, monkeypatch):
     run = start_registered(name, tmp_path, monkeypatch)
     first, second = Batches(run.data, AVERAGED, run.recipe.draws, run.device, run.speedups).of(range(2))
     assert run.step.update(first.passes)["loss"].isfinite()
-    # DistributedDataParallel waits for every parameter's gradient, and detection's batch has no object.
+    # Several processes would decay a weight that one leaves alone, and detection's batch has no object.
     assert [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None] == []
     with NoHostMethods(), Recording():
         figures = run.step.update(second.passes)
@@ -131,31 +100,6 @@ def test_those_checks_see_the_host(read):
         read(x)
 
 
-def graphed_on_the_cpu(run, monkeypatch, memory=0):
-    @contextmanager
-    def capture(graph, **_):
-        before = {name: tensor.clone() for name, tensor in run.learner.state().items()}
-        with graph:
-            yield
-        for name, tensor in run.learner.state().items():  # a real capture runs nothing
-            tensor.copy_(before[name])
-
-    stream = SimpleNamespace(wait_stream=lambda other: None)
-    cuda = SimpleNamespace(
-        CUDAGraph=Recording,
-        graph=capture,
-        Stream=lambda device: stream,
-        stream=nullcontext,
-        max_memory_allocated=lambda: memory,
-        mem_get_info=lambda: (0, 100),
-        set_sync_debug_mode=lambda mode: None,
-        **dict.fromkeys(["current_stream", "synchronize", "get_sync_debug_mode"], lambda: None),
-    )
-    monkeypatch.setattr(cuda_graph, "torch", SimpleNamespace(cuda=cuda))
-    run.step.graphed = cuda_graph.GraphedStep(run.step.update, run.device, print)
-    return run
-
-
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_replayed_steps_give_the_very_same_files(tmp_path, monkeypatch, accumulation):
     """Rates, dropout and the average change at every step, and each epoch ends with a short batch."""
@@ -164,18 +108,28 @@ def test_replayed_steps_give_the_very_same_files(tmp_path, monkeypatch, accumula
     start(recipe, tmp_path / "plain", schedule).run()
     run = graphed_on_the_cpu(start(recipe, tmp_path / "graphed", schedule), monkeypatch)
     run.run()
-    assert run.step.graphed.graph is not None
+    assert run.step.graphs[0].graph is not None
     assert contents(tmp_path / "graphed") == contents(tmp_path / "plain")
 
 
-@pytest.mark.parametrize(
-    ("memory", "warning"), [(50, "another"), (0, "called a synchronizing CUDA operation")]
-)
-def test_large_step_or_one_that_waits_is_not_captured(tmp_path, monkeypatch, capsys, memory, warning):
+@pytest.mark.parametrize(("memory", "waits"), [(50, False), (0, True)])
+def test_large_step_or_one_that_waits_is_not_captured(tmp_path, monkeypatch, capsys, memory, waits):
     run = graphed_on_the_cpu(start(Fit(), tmp_path), monkeypatch, memory)
-    during_step(run, 4, partial(warnings.warn, warning)).run()
-    assert run.step.graphed.graph is None
+    during_step(run, 4, partial(warnings.warn, "a wait") if waits else int).run()
+    assert run.step.graphs[0].graph is None
     assert "No CUDA graph" in capsys.readouterr().out
+
+
+def test_other_warnings_are_shown_and_do_not_prevent_capture(tmp_path, monkeypatch):
+    run = graphed_on_the_cpu(start(Fit(), tmp_path), monkeypatch)
+    run.model.register_forward_hook(
+        lambda model, *_: warnings.warn("usual", stacklevel=1) if model.training else None
+    )
+    with pytest.warns(UserWarning, match="usual"):
+        run.run(1)
+    with warnings.catch_warnings(action="ignore"):
+        run.run()
+    assert run.step.graphs[0].graph is not None
 
 
 def test_compiling_is_timed_happens_once_and_changes_nothing(tmp_path, monkeypatch, capsys):
@@ -206,7 +160,7 @@ def test_every_recipe_is_captured_on_a_gpu(name, compile, tmp_path, monkeypatch)
     torch.compiler.reset()
     run = start_registered(name, tmp_path, monkeypatch, "cuda", compile=compile)
     run.run()
-    assert run.step.graphed.graph is not None
+    assert run.step.graphs[0].graph is not None
     assert run.position.skipped == 0
 
 
