@@ -3,23 +3,30 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 OLD_TRITON := .venv/triton-3.6
+FLOORS := .venv/floors
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: bench test test-old-triton lint
+.PHONY: bench test test-old-triton test-floors lint
 
 bench: $(READY)
 	$(BIN)/fastcrop bench --quick
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python $(PYTEST)
 
 # The oldest Triton that we support, beside the one that torch brought.
 test-old-triton: $(READY) $(OLD_TRITON)
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m triton
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/python $(PYTEST) -m triton
+
+# The oldest release of every dependency that pyproject.toml admits, in an environment of their own.
+test-floors: $(FLOORS)/ready
+	PYTHONPATH=$(CURDIR) $(FLOORS)/bin/python $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 $(READY): pyproject.toml setup.py $(wildcard csrc/*/*)
 	$(PYTHON) -m venv .venv
@@ -28,3 +35,12 @@ $(READY): pyproject.toml setup.py $(wildcard csrc/*/*)
 
 $(OLD_TRITON): | $(READY)
 	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"
+
+$(FLOORS)/ready: pyproject.toml | $(READY)
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip compile pyproject.toml --extra train --extra heic --extra onnx --python $(FLOORS) \
+		--resolution lowest-direct --quiet --output-file $(FLOORS)/versions.txt
+	$(BIN)/uv pip install --requirement pyproject.toml --extra train --extra test --python $(FLOORS) \
+		--constraint $(FLOORS)/versions.txt
+	touch $@

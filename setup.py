@@ -126,7 +126,17 @@ def _library(name: str, folder: str, suffix: str, flags: list[str]) -> Extension
 CPU_LIBRARIES = [_library(f"libcpu_{name}", "csrc/cpu", ".cpp", f) for name, f in INSTRUCTION_SETS.items()]
 CUDA_LIBRARY = _library("libgpu_cuda", "csrc/cuda", ".cu", [])
 
+# Two folders at the top are installed inside the package. Only a checkout has links to them there.
+FOLDERS = {"fastcrop.training": "training", "fastcrop.triton_kernels": "triton_kernels"}
+PACKAGES = {
+    ".".join([package, *file.parent.relative_to(folder).parts])
+    for package, folder in {"fastcrop": "fastcrop", **FOLDERS}.items()
+    for file in Path(folder).rglob("*.py")
+}
+
 setup(
+    packages=sorted(PACKAGES),
+    package_dir=FOLDERS,
     ext_modules=[*CPU_LIBRARIES, CUDA_LIBRARY],
     cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},
 )

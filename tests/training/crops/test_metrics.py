@@ -33,7 +33,7 @@ def test_constant_box_on_real_labels(real_data):
     examples = list_split(real_data / "GAIC", "test")
     known = {200: (49.5, 75.0), 25: (36.0, 84.0)}  # GAICv1's test split, and our sample of it
     if len(examples) not in known:
-        pytest.skip("has no figures for this set of photographs")
+        pytest.skip("needs GAICv1's test split in FASTCROP_TEST_DATA")
     targets = pad_targets([read_crops(labels, *read_photo(photo).size) for photo, labels in examples])
     figures = constant_box_accuracies(targets)
     assert (figures["acc_1_5"], figures["acc_1_10"]) == pytest.approx(known[len(examples)])
