@@ -1,7 +1,9 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import io
 import os
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -12,21 +14,25 @@ from tests.training.samples import make_gaic
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXAMPLE = re.compile(r"^(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))^```", re.MULTILINE)
+EXAMPLE = re.compile(
+    r"^(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))^```\n(?:\n```text\n((?s:.*?))^```)?", re.MULTILINE
+)
 
 
 def examples(page):
-    """Each is padded to its place in the page, so that a traceback gives the page's line."""
+    """Each one's code, padded so that a traceback gives the page's line, and the output shown after it."""
     text = page.read_text()
     found = (match for match in EXAMPLE.finditer(text) if not match[1])
-    return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
+    return [("\n" * text.count("\n", 0, match.start(2)) + match[2], match[3]) for match in found]
 
 
 def run_examples(page, folder):
     os.chdir(folder)
     namespace = {"__name__": "__main__"}
-    for example in examples(page):
-        exec(compile(example, page, "exec"), namespace)
+    for code, shown in examples(page):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile(code, page, "exec"), namespace)
+        assert shown in (None, printed.getvalue()), printed.getvalue()
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
