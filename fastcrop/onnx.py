@@ -72,6 +72,7 @@ def _selective_scan(
     softplus: bool,
     fp32_output: bool,
     backend: str | None,
+    keep_states: bool = False,
 ) -> tuple[Value, Value]:
     dtype = u.dtype
     u, dt, A, B, C, D, z, delta_bias = _widened(u, delta, A, B, C, D, z, delta_bias)

@@ -9,9 +9,11 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
+from fastcrop.triton_kernels.selective_scan import arguments
+
+CHUNK = tl.constexpr(arguments.CHUNK)
 RUN = tl.constexpr(8)
-RUNS = tl.constexpr(8)
-CHUNK = tl.constexpr(RUN.value * RUNS.value)
+RUNS = tl.constexpr(CHUNK.value // RUN.value)
 
 
 @triton.jit
@@ -58,9 +60,14 @@ def load_runs(rows: tl.tensor, first: tl.tensor, length: tl.tensor, ALIGN: tl.co
 
 
 @triton.jit
-def store_run(pointers: tl.tensor, values: tl.tensor, RUN_INDEX: tl.constexpr, mask: tl.tensor) -> None:
-    """Store one run's column of `values`, (channels, runs), from the threads that hold it."""
-    pointers, mask = tl.broadcast(pointers, mask & (tl.arange(0, RUNS)[None, :] == RUN_INDEX))
+def run_indices() -> tl.tensor:
+    return tl.arange(0, RUNS)[None, :]
+
+
+@triton.jit
+def store_runs(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store the columns of `values`, (channels, runs), that `mask` picks, from the threads that hold them."""
+    pointers, mask = tl.broadcast(pointers, mask)
     tl.store(_flat(pointers), _flat(values), _flat(mask))
 
 
@@ -81,7 +88,7 @@ def sum_runs(block: tl.tensor) -> tl.tensor:
 @triton.jit
 def _earlier(values: tl.tensor, DISTANCE: tl.constexpr, REVERSE: tl.constexpr) -> tuple:
     """The values of the run DISTANCE back in the scan's order, and whether there is one."""
-    run = tl.arange(0, RUNS)[None, :] + (DISTANCE if REVERSE else -DISTANCE)
+    run = run_indices() + (DISTANCE if REVERSE else -DISTANCE)
     return tl.gather(values, tl.broadcast_to(run & (RUNS - 1), values.shape), 1), (run >= 0) & (run < RUNS)
 
 

@@ -1,7 +1,7 @@
 """What a program covers, and how it reads a chunk of it.
 
 A program takes a block of one group's channels through every chunk or, when the launch is `split`,
-through one. `scan` is the operator's `Scan`, with each sequence as a pointer and its strides.
+through one. `scan` is the operator's `Scan`, as pointers.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ class Sizes(NamedTuple):
     BLOCK: Any  # channels
     ALIGN: Any  # divides L and every stride, which arrive in this unit
     SOFTPLUS: Any
+    PLANES: Any  # whether forward may have more planes of checkpoints to fill than one
 
 
 class Tile(NamedTuple):
@@ -34,10 +35,13 @@ class Tile(NamedTuple):
     chunks: Any
     first_chunk: Any
     own_chunks: Any
+    strides: Any
 
 
 @triton.jit
-def plan_tile(dim: tl.tensor, groups: tl.tensor, units: tl.tensor, split: tl.tensor, S: Sizes) -> Tile:
+def plan_tile(
+    strides: tl.tensor, dim: tl.tensor, groups: tl.tensor, units: tl.tensor, split: tl.tensor, S: Sizes
+) -> Tile:
     length, group_size = units * S.ALIGN, dim // groups
     chunks, blocks = tl.cdiv(length, CHUNK), tl.cdiv(group_size, S.BLOCK)
     pieces = tl.where(split != 0, chunks, 1)
@@ -50,7 +54,9 @@ def plan_tile(dim: tl.tensor, groups: tl.tensor, units: tl.tensor, split: tl.ten
     member = block * S.BLOCK + tl.arange(0, S.BLOCK)[:, None]
     channel = group * group_size + tl.minimum(member, group_size - 1)
     real, sequence = member < group_size, image * dim + channel
-    return Tile(image, group, block, channel, real, sequence, length, chunks, piece, chunks // pieces)
+    return Tile(
+        image, group, block, channel, real, sequence, length, chunks, piece, chunks // pieces, strides
+    )
 
 
 @triton.jit
@@ -59,17 +65,21 @@ def steps_of_chunk(chunk: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_channels(array: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> tl.tensor:
+def load_channels(ptr: tl.tensor, strides: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> tl.tensor:
     """Steps past the end are zeros."""
-    rows = (tile.image * reveal(array[1]) + tile.channel * reveal(array[2])) * S.ALIGN
-    return load_runs(array[0] + rows, chunk * CHUNK, tile.length, S.ALIGN)
+    rows = (tile.image * reveal(strides[0]) + tile.channel * reveal(strides[1])) * S.ALIGN
+    return load_runs(ptr + rows, chunk * CHUNK, tile.length, S.ALIGN)
 
 
 @triton.jit
-def load_state_row(array: tl.tensor, tile: Tile, n: tl.tensor, chunk: tl.tensor, S: Sizes) -> tl.tensor:
+def load_state_row(
+    ptr: tl.tensor, strides: tl.tensor, tile: Tile, n: tl.tensor, chunk: tl.tensor, S: Sizes
+) -> tl.tensor:
     """B or C for state n, broadcast over the channels."""
-    row = (tile.image * reveal(array[1]) + tile.group * reveal(array[2]) + n * reveal(array[3])) * S.ALIGN
-    return load_runs(array[0] + row + tl.zeros((1, 1), tl.int32), chunk * CHUNK, tile.length, S.ALIGN)
+    row = (
+        tile.image * reveal(strides[0]) + tile.group * reveal(strides[1]) + n * reveal(strides[2])
+    ) * S.ALIGN
+    return load_runs(ptr + row + tl.zeros((1, 1), tl.int32), chunk * CHUNK, tile.length, S.ALIGN)
 
 
 @triton.jit
@@ -82,7 +92,7 @@ def store_channels(ptr: tl.tensor, tile: Tile, chunk: tl.tensor, values: tl.tens
 @triton.jit
 def load_step_size(scan: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> tuple:
     """dt and its slope. Both are zero past the end, which leaves the state as it is."""
-    dt, slope = load_channels(scan.delta, tile, chunk, S), 1.0
+    dt, slope = load_channels(scan.delta, tile.strides.delta, tile, chunk, S), 1.0
     if scan.delta_bias is not None:
         dt += tl.load(scan.delta_bias + tile.channel)
     if S.SOFTPLUS:
@@ -94,15 +104,32 @@ def load_step_size(scan: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> t
 @triton.jit
 def load_rate(scan: tl.tensor, tile: Tile, n: tl.tensor, S: Sizes) -> tl.tensor:
     """A in base 2, (channels, 1)."""
-    return tl.load(scan.A + tile.channel * S.N + n) * LOG2_E
+    return base_two(tl.load(scan.A + tile.channel * S.N + n))
+
+
+@triton.jit
+def load_last_adjoint(given: tl.tensor, tile: Tile, n: tl.tensor, chunk: tl.tensor, S: Sizes) -> tl.tensor:
+    """What the last state's gradient sends into this chunk directly: zero for all but the last."""
+    if given.d_last_state is None:
+        return tl.zeros(tile.channel.shape, tl.float32)
+    else:
+        return tl.load(
+            given.d_last_state + tile.sequence * S.N + n, tile.real & (chunk == tile.chunks - 1), 0.0
+        )
+
+
+@triton.jit
+def base_two(A: tl.tensor) -> tl.tensor:
+    """A log2(e), kept finite: infinity times a step of zero, or a decay of zero, would be NaN."""
+    return tl.where(A < -1e30, -1e30, A) * LOG2_E
 
 
 @triton.jit
 def load_ungated_dy(scan: tl.tensor, dy: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> tl.tensor:
     """The gradient before the gate; zero for channels that are not real, and so are all their gradients."""
-    gradient = tl.where(tile.real, load_channels(dy, tile, chunk, S), 0.0)
+    gradient = tl.where(tile.real, load_channels(dy, tile.strides.y, tile, chunk, S), 0.0)
     if scan.z is not None:
-        z = load_channels(scan.z, tile, chunk, S)
+        z = load_channels(scan.z, tile.strides.z, tile, chunk, S)
         gradient *= z * sigmoid(z)
     return gradient
 

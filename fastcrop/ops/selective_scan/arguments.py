@@ -1,29 +1,15 @@
 """The scan's arguments: what users may pass, and the one form that backends get."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastcrop.ops.autocast import dense
 from fastcrop.ops.checks import check_states, check_tensor
+from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, Scan
 
-CHUNK = 64  # steps between the states that forward keeps for backward
-
-
-class Scan(NamedTuple):
-    """For a backend, u, delta, B, C and z share a dtype and have unit stride along L; their other
-    strides are free. A, D and delta_bias are contiguous, and at least fp32. No size is zero."""
-
-    u: Tensor  # (batch, dim, L)
-    delta: Tensor  # like u
-    A: Tensor  # (dim, N)
-    B: Tensor  # (batch, groups, N, L)
-    C: Tensor  # like B
-    D: Tensor | None  # (dim,)
-    z: Tensor | None  # like u
-    delta_bias: Tensor | None  # (dim,)
+__all__ = ["CHUNK", "Scan"]
 
 
 def check(scan: Scan) -> None:
@@ -55,6 +41,8 @@ def is_registered_form(scan: Scan) -> bool:
 
 def with_common_groups(scan: Scan) -> Scan:
     """B and C as (batch, groups, N, L). A constant one is a group for each channel."""
+    if scan.B.dim() == 4 and scan.B.shape == scan.C.shape:
+        return scan
     batch, _, length = scan.u.shape
 
     def four_dimensional(tensor: Tensor) -> Tensor:
@@ -70,7 +58,7 @@ def with_common_groups(scan: Scan) -> Scan:
 
 
 def state_dtype(u: Tensor) -> torch.dtype:
-    return torch.promote_types(u.dtype, torch.float32)
+    return torch.float64 if u.dtype == torch.float64 else torch.float32
 
 
 def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,11 +68,19 @@ def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def for_backend(scan: Scan) -> Scan:
     u, delta, A, B, C, D, z, delta_bias = scan
-    wide = state_dtype(u)
-    dtype = u.dtype if all(t is None or t.dtype == u.dtype for t in (delta, B, C, z)) else wide
-    u, delta, B, C = (along_length(t, dtype) for t in (u, delta, B, C))
-    D, delta_bias = (None if t is None else dense(t, wide) for t in (D, delta_bias))
-    return Scan(u, delta, dense(A, wide), B, C, D, None if z is None else along_length(z, dtype), delta_bias)
+    dtype, wide = u.dtype, state_dtype(u)
+    if not (dtype == delta.dtype == B.dtype == C.dtype and (z is None or z.dtype == dtype)):
+        dtype = wide
+    return Scan(
+        along_length(u, dtype),
+        along_length(delta, dtype),
+        dense(A, wide),
+        along_length(B, dtype),
+        along_length(C, dtype),
+        None if D is None else dense(D, wide),
+        None if z is None else along_length(z, dtype),
+        None if delta_bias is None else dense(delta_bias, wide),
+    )
 
 
 def sum_gradients(

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.ops.selective_scan.arguments import CHUNK, Scan
 from fastcrop.reference.selective_scan import by_step, states, step_size
+from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, Scan, plane_size
 
 
 def _widened(scan: Scan) -> Scan:
@@ -22,9 +22,10 @@ def forward(
     u, delta, A, B, C, D, z, delta_bias = _widened(scan)
     walk = zip(states(u, step_size(delta, delta_bias, softplus), A, B), by_step(C, u, A), strict=True)
     outputs, previous = [], torch.zeros_like(last_state)
+    entering = checkpoints[: plane_size(*u.shape, A.shape[1])].view(*u.shape[:2], -1, A.shape[1])
     for t, (h, C_t) in enumerate(walk):
         if t % CHUNK == 0:
-            checkpoints[:, :, t // CHUNK] = previous
+            entering[:, :, t // CHUNK] = previous
         outputs.append((h * C_t).sum(-1))
         previous = h
     last_state.copy_(previous)
@@ -37,7 +38,7 @@ def backward(
 ) -> Scan:
     u, delta, A, B, C, D, z, delta_bias = _widened(scan)
     dt, dy = step_size(delta, delta_bias, softplus), dy.to(u.dtype)
-    h = torch.stack([checkpoints[:, :, 0], *states(u, dt, A, B)], dim=-1)  # (batch, dim, N, 1 + L)
+    h = torch.stack([A.new_zeros(len(u), *A.shape), *states(u, dt, A, B)], dim=-1)  # (batch, dim, N, 1 + L)
     groups = B.shape[1]
     B, C = (t.repeat_interleave(len(A) // groups, dim=1) for t in (B, C))
 
