@@ -35,7 +35,7 @@ def run_examples(page, folder):
         assert shown in (None, printed.getvalue()), printed.getvalue()
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     (tmp_path / "holiday").mkdir()
     for name in ("photo.jpg", "holiday/beach.jpg", "holiday/dinner.jpg"):
