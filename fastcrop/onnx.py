@@ -24,6 +24,8 @@ def _ss2d(
     A_logs: Value,
     Ds: Value,
     backend: str | None,
+    keep: str = "none",
+    merge: bool = True,
 ) -> tuple[Value]:
     dtype, rank, states = x.dtype, dt_weight.shape[2], A_logs.shape[1]
     x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds = _widened(

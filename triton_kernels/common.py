@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import is_hip
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -21,6 +22,11 @@ else:
 
 def ceil_div(size: int, unit: int) -> int:
     return -(-size // unit)  # triton.cdiv costs microseconds on the host
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A contiguous tensor, copied if it does not start on 16 bytes, as asynchronous copies need."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def disguise(stride: int) -> int:

@@ -30,8 +30,14 @@ def softplus(z: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     else:
         high = (0.041347195 * e - 0.157426987) * e + 0.306300781
         log1p_over_e = (high * e - 0.496977769) * e + 0.999943276
-    root = tl.rsqrt(1 + e)  # one instruction, where a division is several
-    return tl.maximum(z, 0) + e * log1p_over_e, tl.where(z > 0, root, e * root) * root
+    dt = tl.maximum(z, 0.0) + e * log1p_over_e
+    return dt, tl.exp2((z - dt) * LOG2_E)
+
+
+@triton.jit
+def decay_rate(A: tl.tensor) -> tl.tensor:
+    """A in base 2. It is kept finite, since backward multiplies it by states that have decayed to zero."""
+    return tl.where(A < -1e30, -1e30, A) * LOG2_E
 
 
 @triton.jit

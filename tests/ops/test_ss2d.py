@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastcrop
+from fastcrop.ops.ss2d import ss2d_planes
 from fastcrop.reference.ss2d import ss2d as reference
-from fastcrop.testing import ss2d_inputs
+from fastcrop.testing import exact_results, ss2d_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
@@ -104,6 +105,33 @@ def test_strong_decay_beside_weak(backend, device):
     check(inputs, backend)
 
 
+@pytest.mark.parametrize("states", [1, 3])
+def test_steep_decays_with_large_inputs(states, backend, device):
+    inputs = ss2d_inputs(1, 3, 4, 6, 2, states, device=device)
+    inputs["x"] *= 300
+    inputs["A_logs"][:, 0] = 8
+    check(inputs, backend)
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("states", [1, 3])
+def test_an_infinite_decay_forgets(states, backend, device):
+    inputs = ss2d_inputs(1, 2, 3, 6, 2, states, device=device)
+    inputs["A_logs"][::2, 0] = 100  # exp(100) is infinite in fp32
+    check(inputs, backend)
+
+
+def test_planes_add_up_to_the_output(backend, device):
+    def merged(**inputs):
+        return ss2d_planes(*inputs.values(), backend=backend).sum(0)
+
+    inputs = ss2d_inputs(1, 2, 2, 4, 1, 1, device=device)
+    dy = torch.randn_like(inputs["x"])
+    assert_all_close(output_and_gradients(merged, inputs, dy), exact_results(reference, inputs, dy), 2e-5)
+
+
 def test_a_long_memory_stays_accurate():
     inputs = ss2d_inputs(1, 64, 70, 4, 1, 1)
     inputs["dt_projs_bias"].fill_(-9)
@@ -118,11 +146,12 @@ def test_one_state_in_whole_blocks_of_channels():
 @pytest.mark.triton
 @pytest.mark.parametrize("backend", ["triton"])
 def test_the_variant_with_64_bit_strides(backend, device, monkeypatch):
-    from fastcrop.triton_kernels.ss2d import launch
+    from fastcrop.triton_kernels.choice.winners import trying
+    from fastcrop.triton_kernels.ss2d import portable
 
-    sizes = launch._compile_time_sizes
-    monkeypatch.setattr(launch, "_compile_time_sizes", lambda *given: sizes(*given[:-1], True))
-    check(ss2d_inputs(1, 2, 3, 4, 1, 1, device=device), backend)
+    monkeypatch.setattr(portable, "MOST_OFFSET", 1)
+    with trying({}):  # plans afresh
+        check(ss2d_inputs(1, 2, 3, 4, 1, 1, device=device), backend)
 
 
 def test_a_float16_sum_past_its_range_is_finite(backend, device):

@@ -7,11 +7,11 @@ given dy both kernels handle it too, in the second half of the states array.
 import triton
 import triton.language as tl
 
-from fastcrop.triton_kernels.common import LOG2_E, steps
-from fastcrop.triton_kernels.recurrence import chain
+from fastcrop.triton_kernels.common import steps
+from fastcrop.triton_kernels.recurrence import chain, decay_rate
+from fastcrop.triton_kernels.ss2d.arguments import Inputs
 from fastcrop.triton_kernels.ss2d.walk import (
     TILE,
-    Inputs,
     Sizes,
     load_map,
     load_parameters,
@@ -45,7 +45,7 @@ def ss2d_summarize(
     span = 0 * load_step(inputs, walk, 0, S)[0]  # zeros in x's layout, or Triton computes dt twice
     h = tl.zeros((S.BLOCK_N, TILE, S.BLOCK_D), tl.float32)
     adjoint, decay_so_far = h, h + 1
-    for t in steps(walk.steps, num_stages=S.STAGES):
+    for t in steps(walk.steps, num_stages=1):
         x, low_rank, B, C = load_step(inputs, walk, t, S)
         dt = step_size(low_rank, dt_weight, dt_bias)[0]
         decay = tl.exp2(dt * rate)
@@ -82,7 +82,7 @@ def ss2d_carry(
     direction = sequence % 4
     lane = tl.program_id(0) % BLOCKS * LANES + tl.arange(0, LANES)
     live, channel = lane < N * D, lane % D
-    rate = -tl.exp(tl.load(A_logs_ptr + (direction * D + channel) * N + lane // D, live, other=0.0)) * LOG2_E
+    rate = decay_rate(-tl.exp(tl.load(A_logs_ptr + (direction * D + channel) * N + lane // D, live, 0.0)))
 
     count = tl.where(direction % 2 == 0, H * tl.cdiv(W, TILE), W * tl.cdiv(H, TILE))
     first = sequence.to(tl.int64) * segments_per_direction(H, W)

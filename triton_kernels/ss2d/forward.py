@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import steps
+from fastcrop.triton_kernels.ss2d.arguments import Inputs
 from fastcrop.triton_kernels.ss2d.walk import (
-    Inputs,
     Sizes,
     load_map,
     load_parameters,
@@ -34,7 +34,7 @@ def ss2d_forward(
         dt_weight, dt_bias, rate, skip = load_parameters(inputs, walk, S)
         pointers, mask = states_at(states_ptr, walk, S)
         h = tl.load(pointers, mask, 0.0)
-        for t in steps(walk.steps, num_stages=S.STAGES):
+        for t in steps(walk.steps, num_stages=1):
             x, low_rank, B, C = load_step(inputs, walk, t, S)
             y = load_map(sums_ptr, walk, t, index > 0)
             dt = step_size(low_rank, dt_weight, dt_bias)[0]

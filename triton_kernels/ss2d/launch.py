@@ -1,129 +1,164 @@
-"""The Triton backend of `fastcrop.ss2d`.
+"""The Triton backend of `fastcrop.ss2d`: the projection and the sums, around one family's scan.
 
-Each pass is three launches, whatever the map's size: summarise every segment of every direction
-(see walk.py), chain the summaries into the state that enters each, and walk the tiles again from
-those states. Nothing is copied or transposed, and the step size never reaches memory.
+With a tuned family, forward is four launches (pack, project, scan, merge the directions) and so is backward
+(scan, sum the projection's gradient, multiply it by x, finish).
 """
 
-from functools import cache
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from fastcrop.triton_kernels.common import ceil_div
-from fastcrop.triton_kernels.recurrence import Carry
-from fastcrop.triton_kernels.ss2d.backward import Buffers, ss2d_backward
-from fastcrop.triton_kernels.ss2d.carry import ss2d_carry, ss2d_summarize
-from fastcrop.triton_kernels.ss2d.forward import ss2d_forward
-from fastcrop.triton_kernels.ss2d.walk import TILE, Inputs, Sizes
-
-Kernel = Literal["summarize", "forward", "backward"]
-
-
-class Config(NamedTuple):
-    channels: int  # in a block
-    states: int  # in a group
-    warps: int
-    stages: int = 1
+from fastcrop.triton_kernels.choice import planned
+from fastcrop.triton_kernels.common import aligned, ceil_div
+from fastcrop.triton_kernels.launcher import Launch
+from fastcrop.triton_kernels.ss2d.arguments import (
+    Inputs,
+    Plan,
+    Shape,
+    kept_states,
+    output_dtype,
+    padded_width,
+)
+from fastcrop.triton_kernels.ss2d.portable import Portable
+from fastcrop.triton_kernels.ss2d.sums import CHUNK, ss2d_finish, ss2d_pack, ss2d_sum
 
 
-def choose_config(kernel: Kernel, channels: int, rank: int, states: int, dtype: torch.dtype) -> Config:
-    """The largest blocks that do not spill on sm_90, from the compiler's counts rather than timings."""
-    half = dtype != torch.float32  # an fp32 product is three products, and needs their registers
-    if states > 1:
-        if kernel == "backward":
-            return Config(32, 8 if half else 4 if rank <= 32 else 2, warps=4)
-        return Config(32, 16 if kernel == "forward" and half else 8, warps=4)
-    if kernel != "backward":
-        return Config(32, 1, warps=2)
-    if rank > 128:  # loading ahead would overflow shared memory
-        return Config(32, 1, warps=4)
-    # Few of these warps fit on a multiprocessor, so they load ahead. Wider blocks write fewer partials.
-    if half:
-        return Config(64, 1, warps=4, stages=2) if channels % 64 == 0 else Config(32, 1, warps=2, stages=2)
-    return Config(32, 1, warps=4, stages=2)
+class Job:
+    """A whole `ss2d` of one shape, on the tuned plan if there is one."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, tuned: Plan | None) -> None:
+        batch, H, W, D, R, N, P = self.shape = shape
+        self.dtype, self.tuned, self.portable = dtype, tuned, Portable(shape, dtype)
+        self.states, self.pixels = kept_states(shape, dtype), batch * H * W
+        self.planes_dtype, unit = output_dtype(dtype), math.gcd(D, 8)
+        self.pack = Launch(
+            ss2d_pack,
+            (ceil_div(P * D, CHUNK.value), 4),
+            used=(R + 2 * N) * D // unit,
+            padded=P * D // unit,
+            UNIT=unit,
+        )
+        self.merge = _summing(4, self.pixels * D // unit, unit, unit)
+
+    def forward(
+        self, x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], training: bool, merge: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        batch, H, W, D, _, _, P = self.shape
+        matrix = x.new_empty((4 * P, D))
+        self.pack(weight_ptr=x_proj_weight, matrix_ptr=matrix)
+        inputs = Inputs(x, F.linear(x, matrix).view(batch, H, W, 4, P), *parameters)
+        states = inputs.Ds.new_empty(self.states if training and self.tuned else 0)
+        if self.tuned is None:
+            y = self.portable.forward(inputs)
+            return y if merge else y[None], inputs.projection, states
+        y = planes = x.new_empty((4, batch, H, W, D), dtype=self.planes_dtype)
+        self.tuned.forward(inputs, planes, states)
+        if merge:
+            y = planes.new_empty((batch, H, W, D))
+            self.merge(parts_ptr=planes, total_ptr=y)
+        return y, inputs.projection, states
+
+    def backward(
+        self, inputs: Inputs, x_proj_weight: Tensor, dy: Tensor, states: Tensor | None
+    ) -> list[Tensor]:
+        x, (_, _, _, D, R, N, P) = inputs.x, self.shape
+        if self.tuned and states is not None:
+            planes, parts, *sums = self.tuned.backward(inputs, dy, states)
+        else:
+            planes, parts, *sums = self.portable.backward(inputs, dy)
+        d_projection = x.new_empty((self.pixels, 4 * P))
+        _summing(parts.shape[0], self.pixels * 4, P, R + 2 * N)(parts_ptr=parts, total_ptr=d_projection)
+        del parts  # lowers the peak
+        partials = planes, torch.mm(d_projection.T, x.view(-1, D)), *sums
+        gradients = tuple(map(torch.empty_like, (x, x_proj_weight, *inputs[2:])))
+        _finishing(self.shape, self.dtype, planes.shape[0], *[partial.shape[0] for partial in sums])(
+            partials=partials,
+            gradients=gradients,
+            d_projection_ptr=d_projection,
+            x_proj_weight_ptr=x_proj_weight,
+        )
+        return list(gradients)
 
 
-def choose_carry(states: int) -> Carry:
-    """With one state there are few lanes to fill the GPU, so each keeps more loads in flight."""
-    return Carry(32, 32, warps=1) if states == 1 else Carry(256, 8, warps=2)
+@lru_cache(1024)
+def _summing(parts: int, rows: int, width: int, used: int) -> Launch:
+    block_width = triton.next_power_of_2(width)
+    block_rows = max(1, 4096 // block_width)
+    sizes = {
+        "PARTS": parts,
+        "WIDTH": width,
+        "USED": used,
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_WIDTH": block_width,
+    }
+    return Launch(ss2d_sum, (ceil_div(rows, block_rows),), rows=rows, **sizes)
 
 
-@cache
-def _compile_time_sizes(config: Config, D: int, R: int, N: int, P: int, huge: bool) -> Sizes:
-    group = min(config.states, triton.next_power_of_2(N))
-    blocks, groups = ceil_div(D, config.channels), ceil_div(N, group)
-    block_rank = max(16, triton.next_power_of_2(R))
-    sizes = D, R, N, P, config.channels, block_rank, group, blocks, groups, config.stages, huge
-    return Sizes(*map(tl.constexpr, sizes))
-
-
-def _plan(kernel: Kernel, inputs: Inputs) -> tuple[Sizes, int, int]:
-    """The kernel's compile-time sizes, its warps, and its number of (tile, channel block) pairs."""
-    batch, H, W, D = inputs.x.shape
-    R, N, P = inputs.dt_weight.shape[-1], inputs.A_logs.shape[-1], inputs.projection.shape[-1]
-    config = choose_config(kernel, D, R, N, inputs.x.dtype)
-    sizes = _compile_time_sizes(config, D, R, N, P, TILE.value * W * max(D, 4 * P) >= 2**31)
-    return sizes, config.warps, batch * _tiles(H) * _tiles(W) * sizes.BLOCKS.value
-
-
-def _tiles(size: int) -> int:
-    return ceil_div(size, TILE.value)
-
-
-def _entering_segments(inputs: Inputs, dy: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """The state that enters each segment and, given dy, the adjoint that enters it from the far end."""
-    batch, H, W, D = inputs.x.shape
-    N = inputs.A_logs.shape[-1]
-    segments = max(H * _tiles(W), W * _tiles(H))
-    spans = inputs.Ds.new_empty(batch, 4, segments, D)
-    states = inputs.Ds.new_empty(batch, 4, segments, N, D)
-    adjoints = None if dy is None else torch.empty_like(states)
-
-    sizes, warps, pairs = _plan("summarize", inputs)
-    grid = (pairs * 4 * sizes.GROUPS.value,)
-    ss2d_summarize[grid](inputs, dy, spans, states, adjoints, H, W, sizes, num_warps=warps)
-
-    lanes, batched, warps = choose_carry(N)
-    ss2d_carry[batch * 4 * ceil_div(N * D, lanes), 1 if dy is None else 2](
-        inputs.A_logs, spans, states, adjoints, H, W, D=D, N=N, LANES=lanes, BATCHED=batched, num_warps=warps
+@lru_cache(1024)
+def _finishing(shape: Shape, dtype: torch.dtype, planes: int, *parts: int) -> Launch:
+    batch, H, W, D, R, N, P = shape
+    block_pixels, block = 64 if dtype == torch.float32 else 128, 32 if D % 64 else 64
+    tiles = ceil_div(batch * H * W, block_pixels) * ceil_div(D, block)
+    return Launch(
+        ss2d_finish,
+        (ceil_div(4 * (R + 2 * N) * D, CHUNK.value) + tiles,),
+        pixels=batch * H * W,
+        **dict(zip(["weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
+        PLANES=planes,
+        D=D,
+        R=R,
+        N=N,
+        P=P,
+        BLOCK_PIXELS=block_pixels,
+        BLOCK_D=block,
     )
-    return states, adjoints
 
 
-def _fp32_sums(result: Tensor) -> Tensor:
-    return result if result.dtype == torch.float32 else torch.empty_like(result, dtype=torch.float32)
+def _shape(x_shape: Sequence[int], R: int, N: int, dtype: torch.dtype) -> Shape:
+    return Shape._make((*x_shape, R, N, padded_width(R + 2 * N, dtype)))
 
 
-def forward(*tensors: Tensor) -> None:
-    inputs, y = Inputs(*tensors[:-1]), tensors[-1]
-    states, _ = _entering_segments(inputs)
-    sizes, warps, pairs = _plan("forward", inputs)
-    ss2d_forward[(pairs,)](inputs, states, _fp32_sums(y), y, *y.shape[1:3], sizes, num_warps=warps)
+def _tuned_plan(shape: Shape, dtype: torch.dtype, device: torch.device) -> Plan | None:
+    return None
 
 
-def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
-    inputs, dy = Inputs(*tensors[:-1]), tensors[-1]
-    x, projection, *parameters = inputs
-    batch, H, W, _ = x.shape
-    sizes, warps, pairs = _plan("backward", inputs)
+@planned
+def _job(x_shape: Sequence[int], R: int, N: int, dtype: torch.dtype, device: torch.device) -> Job:
+    shape = _shape(x_shape, R, N, dtype)
+    return Job(shape, dtype, _tuned_plan(shape, dtype, device))
 
-    blocks, dx = sizes.BLOCKS.value, torch.empty_like(x)
-    partial_dtype = x.dtype if sizes.GROUPS.value == 1 else torch.float32  # groups add to their partial
-    grads = Inputs(
-        dx,
-        x.new_empty(blocks, *projection.shape, dtype=partial_dtype),
-        *(parameter.new_empty(pairs // blocks, *parameter.shape) for parameter in parameters),
-    )
-    buffers = Buffers(
-        dy, *_entering_segments(inputs, dy), torch.empty_like(x, dtype=torch.float32), _fp32_sums(dx)
-    )
-    ss2d_backward[(pairs,)](inputs, buffers, grads, H, W, batch * H * W, sizes, num_warps=warps)
-    del buffers  # lowers the peak
 
-    d_projection = grads.projection.sum(0).to(x.dtype)
-    d_projection[..., sizes.R.value + 2 * sizes.N.value :] = 0
-    return dx, d_projection, *(partial.sum(0) for partial in grads[2:])
+def _job_for(x: Tensor, parameters: Sequence[Tensor]) -> Job:
+    return _job(x.shape, parameters[0].shape[2], parameters[2].shape[1], x.dtype, x.device)
+
+
+def forward(
+    x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], training: bool, merge: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _job_for(x, parameters).forward(aligned(x), x_proj_weight, parameters, training, merge)
+
+
+def backward(
+    x: Tensor,
+    x_proj_weight: Tensor,
+    parameters: Sequence[Tensor],
+    projection: Tensor,
+    states: Tensor | None,
+    dy: Tensor,
+) -> list[Tensor]:
+    inputs = Inputs(aligned(x), aligned(projection), *parameters)
+    return _job_for(x, parameters).backward(inputs, x_proj_weight, aligned(dy), states)
+
+
+def run_plan(plan: Plan, arguments: Mapping[str, Tensor], dy: Tensor) -> dict[str, Tensor]:
+    """The output and each gradient by name, from one tuned plan and without autograd: for self-checks."""
+    x, x_proj_weight, *parameters = arguments.values()
+    job = Job(_shape(x.shape, parameters[0].shape[2], parameters[2].shape[1], x.dtype), x.dtype, plan)
+    y, projection, states = job.forward(x, x_proj_weight, parameters, training=True, merge=True)
+    gradients = job.backward(Inputs(x, projection, *parameters), x_proj_weight, dy.to(y), states)
+    return {"output": y, **dict(zip(arguments, gradients, strict=True))}

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastcrop.triton_kernels.common import LOG2_E, dot
-from fastcrop.triton_kernels.recurrence import softplus
+from fastcrop.triton_kernels.common import dot
+from fastcrop.triton_kernels.recurrence import decay_rate, softplus
+from fastcrop.triton_kernels.ss2d.arguments import Inputs
 
 TILE = tl.constexpr(16)
 
@@ -29,17 +30,8 @@ class Sizes(NamedTuple):
     BLOCK_N: Any
     BLOCKS: Any  # of channels
     GROUPS: Any  # of states
-    STAGES: Any  # of the loads' software pipeline
+    STAGES: Any  # of the software pipeline of backward's loads
     HUGE: Any  # whether a walk covers more than 2^31 elements of memory
-
-
-class Inputs(NamedTuple):
-    x: Any
-    projection: Any
-    dt_weight: Any
-    dt_bias: Any
-    A_logs: Any
-    Ds: Any
 
 
 class Parameters(NamedTuple):
@@ -173,7 +165,7 @@ def load_parameters(inputs: Inputs, walk: Walk, S: Sizes) -> Parameters:
     dt_bias = tl.load(inputs.dt_bias + row, walk.real_channel, 0.0)
     A = -tl.exp(tl.load(inputs.A_logs + row * S.N + walk.state, walk.real_channel & walk.real_state, 0.0))
     skip = tl.load(inputs.Ds + row, walk.real_channel & (walk.group == 0), 0.0)
-    return Parameters(dt_weight, dt_bias, A * LOG2_E, skip)
+    return Parameters(dt_weight, dt_bias, decay_rate(A), skip)
 
 
 @triton.jit

@@ -1,5 +1,5 @@
 """The fused four-direction scan."""
 
-from fastcrop.ops.ss2d.operator import backends, ss2d
+from fastcrop.ops.ss2d.operator import backends, ss2d, ss2d_planes
 
-__all__ = ["backends", "ss2d"]
+__all__ = ["backends", "ss2d", "ss2d_planes"]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastcrop.ops.cpu_threads import BLOCK, share_out
 from fastcrop.ops.native import call_cpu, cpu_library, struct
+from fastcrop.ops.ss2d.projection import after_projecting, through_projection
 
 cpu_library()  # a missing library makes this backend fail to load
 
@@ -44,6 +45,7 @@ def _describe(
     )
 
 
+@after_projecting
 def forward(*tensors: Tensor) -> None:
     *inputs, y = tensors
     merged = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
@@ -51,6 +53,7 @@ def forward(*tensors: Tensor) -> None:
     y.copy_(merged)
 
 
+@through_projection
 def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     x, projection, dt_weight, *_, dy = tensors
     problem = _describe(*tensors[:-1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcrop.ops import native
 from fastcrop.ops.segments import Segments, cut, parameter_gradients
+from fastcrop.ops.ss2d.projection import after_projecting, through_projection
 
 native.cuda_library()  # a missing library makes this backend fail to load
 
@@ -48,6 +49,7 @@ def _for_each_direction(like: Tensor) -> Tensor:
     return like.new_empty(batch, height * width, 4, channels)
 
 
+@after_projecting
 def forward(
     x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, y: Tensor
 ) -> None:
@@ -58,6 +60,7 @@ def forward(
     torch.sum(ys, dim=2, out=y.flatten(1, 2))
 
 
+@through_projection
 def backward(
     x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, dy: Tensor
 ) -> tuple[Tensor, ...]:

@@ -1,20 +1,30 @@
 """`fastcrop.ss2d` as a PyTorch operator.
 
-The first projection is pointwise, so it is one matrix product on the unscanned map, made here for
-every backend. A backend scans: it gets contiguous tensors, `x` and the projection in x's dtype and
-the parameters in at least fp32. Only the projection is kept for backward; states are recomputed.
+A backend gets contiguous tensors, with `parameters` (dt_weight, dt_bias, A_logs and Ds) in at least fp32:
+
+    forward(x, x_proj_weight, parameters, training, merge) returns y, the projection and some states. Unless
+        asked to merge, y has a first dimension of planes, which add up to the output.
+    backward(x, x_proj_weight, parameters, projection, states, dy) returns the six gradients.
+
+Only Triton's tuned kernels keep states, in training. Backward may get None instead, and then recomputes.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.ops.autocast import dense, follow_autocast, without_autocast
-from fastcrop.ops.backends import Backends, check_backend
+from fastcrop.ops.autocast import dense, follow_autocast
+from fastcrop.ops.backends import Backends, check_backend, requested_backend
 from fastcrop.ops.checks import check_states, check_tensor
 from fastcrop.ops.registration import register_operator
+from fastcrop.triton_kernels.ss2d.arguments import (
+    TUNED_STATES,
+    Shape,
+    kept_states,
+    output_dtype,
+    padded_width,
+)
 
 backends = Backends(
     "ss2d",
@@ -51,12 +61,37 @@ def ss2d(
     Returns:
         (batch, H, W, D) in x's dtype, but float32 for float16, whose range the sum can exceed.
     """
-    parameters = x_proj_weight, dt_projs_weight, dt_projs_bias, A_logs, Ds
+    return _call(x, (x_proj_weight, dt_projs_weight, dt_projs_bias, A_logs, Ds), backend, merge=True)
+
+
+def ss2d_planes(x: Tensor, *parameters: Tensor, backend: str | None = None) -> Tensor:
+    """`ss2d` as (planes, batch, H, W, D), for a kernel that adds the planes up as it reads them.
+
+    Backward takes the first plane's gradient for all, so the caller must do nothing else with them.
+    """
+    if torch.compiler.is_compiling():  # the number of planes is known only when the kernels are chosen
+        return _call(x, parameters, backend, merge=True)[None]
+    return _call(x, parameters, backend, merge=False)
+
+
+def _call(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None, merge: bool) -> Tensor:
     check_tensor("x", x)
     if not all(isinstance(parameter, Tensor) for parameter in parameters):
         _check_arguments(x, *parameters)  # otherwise left to the operator, where exported graphs start
     check_backend(backend)
-    return _operator(follow_autocast(x).contiguous(), *parameters, backend)[0]
+    x = follow_autocast(x).contiguous()
+    return _operator(x, *parameters, backend, _states_to_keep(x, parameters, backend), merge)[0]
+
+
+def _states_to_keep(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None) -> str:
+    """A compiled graph fixes its shapes before the kernels are chosen, so it reserves room for states."""
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters))):
+        return "none"
+    if not torch.compiler.is_compiling():
+        return "any"
+    on_triton = (requested_backend(backend) or ("triton" if x.is_cuda else None)) == "triton"
+    A_logs = parameters[3]
+    return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in TUNED_STATES else "none"
 
 
 def _check_arguments(
@@ -74,38 +109,40 @@ def _check_arguments(
     check_tensor("Ds", Ds, (4 * channels,), device=device)
 
 
-def _padded_width(x: Tensor, x_proj_weight: Tensor) -> int:
-    """Numbers in one direction's projection of a pixel, padded in 16 bits as tensor cores need."""
-    unit = 8 if x.element_size() == 2 else 1
-    return (x_proj_weight.shape[1] + unit - 1) // unit * unit
-
-
-def _projection_matrix(x: Tensor, x_proj_weight: Tensor) -> Tensor:
-    matrix = x_proj_weight.to(x.dtype)
-    if padding := _padded_width(x, x_proj_weight) - matrix.shape[1]:
-        matrix = F.pad(matrix, (0, 0, 0, padding))
-    return matrix.flatten(0, 1)
-
-
 def _widened(x: Tensor, *parameters: Tensor) -> list[Tensor]:
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     return [dense(parameter, dtype) for parameter in parameters]
 
 
-def _output_dtype(x: Tensor) -> torch.dtype:
-    return torch.float32 if x.dtype == torch.float16 else x.dtype
+def _shape(
+    x: Tensor, x_proj_weight: Tensor, dt_weight: Tensor, _: Tensor, A_logs: Tensor, __: Tensor
+) -> Shape:
+    width = padded_width(x_proj_weight.shape[1], x.dtype)
+    return Shape._make((*x.shape, dt_weight.shape[2], A_logs.shape[1], width))
 
 
-def _projection_shape(x: Tensor, x_proj_weight: Tensor) -> tuple[int, ...]:
-    return *x.shape[:3], 4, _padded_width(x, x_proj_weight)
+def _empty_outputs(
+    x: Tensor,
+    x_proj_weight: Tensor,
+    dt_weight: Tensor,
+    dt_bias: Tensor,
+    A_logs: Tensor,
+    Ds: Tensor,
+    _: str | None,
+    keep: str = "none",
+    merge: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds
+    _check_arguments(*tensors)
+    shape = _shape(*tensors)
+    return (
+        x.new_empty(x.shape if merge else (1, *x.shape), dtype=output_dtype(x.dtype)),
+        x.new_empty((*x.shape[:3], 4, shape.P)),
+        x.new_empty(kept_states(shape, x.dtype) if keep == "reserved" else 0, dtype=torch.float32),
+    )
 
 
-def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, x_proj_weight, *parameters, _ = arguments
-    _check_arguments(x, x_proj_weight, *parameters)
-    return x.new_empty(x.shape, dtype=_output_dtype(x)), x.new_empty(_projection_shape(x, x_proj_weight))
-
-
+@backends.through_cpu
 def _forward(
     x: Tensor,
     x_proj_weight: Tensor,
@@ -114,54 +151,73 @@ def _forward(
     A_logs: Tensor,
     Ds: Tensor,
     backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    y, projection = _empty_outputs(x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds, backend)
+    keep: str = "none",
+    merge: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds
+    _check_arguments(*tensors)
     if x.numel() == 0:
-        return y, projection.zero_()
-    x = x.contiguous()
-    torch.mm(x.flatten(0, 2), _projection_matrix(x, x_proj_weight).T, out=projection.flatten(0, 2).flatten(1))
-    backends.run("forward", backend, x, projection, *_widened(x, dt_weight, dt_bias, A_logs, Ds), y)
-    return y, projection
+        y, projection, states = _empty_outputs(*tensors, backend, keep, merge)
+        return y, projection.zero_(), states
+    parameters = _widened(x, dt_weight, dt_bias, A_logs, Ds)
+    y, projection, states = backends.run(
+        "forward", backend, x.contiguous(), x_proj_weight.contiguous(), parameters, keep != "none", merge
+    )
+    if keep == "reserved" and not states.numel():
+        # Backward makes the same choice of kernels. If it were forced to another, the result must not pass.
+        states = states.new_full((kept_states(_shape(*tensors), x.dtype),), torch.nan)
+    return y, projection, states
 
 
 def _empty_gradients(dy: Tensor, projection: Tensor, inputs: list[Tensor], *_: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
-def _backward(dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None) -> list[Tensor]:
-    x, x_proj_weight, *parameters = inputs
+def _check_backward(
+    dy: Tensor, projection: Tensor, inputs: list[Tensor], _: str | None, states: Tensor | None = None
+) -> None:
     _check_arguments(*inputs)
-    check_tensor("dy", dy, x.shape, device=x.device, dtype=_output_dtype(x))
-    check_tensor(
-        "projection", projection, _projection_shape(x, x_proj_weight), device=x.device, dtype=x.dtype
-    )
+    x, shape = inputs[0], _shape(*inputs)
+    check_tensor("dy", dy, x.shape, device=x.device, dtype=output_dtype(x.dtype))
+    check_tensor("projection", projection, (*x.shape[:3], 4, shape.P), device=x.device, dtype=x.dtype)
+    if states is not None and states.numel():
+        check_tensor("states", states, (kept_states(shape, x.dtype),), device=x.device, dtype=torch.float32)
+
+
+@backends.through_cpu
+def _backward(
+    dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None, states: Tensor | None = None
+) -> list[Tensor]:
+    x, x_proj_weight, *parameters = inputs
     if x.numel() == 0:
         return [grad.zero_() for grad in _empty_gradients(dy, projection, inputs)]
-    x = x.contiguous()
-    dx, d_projection, *d_parameters = backends.run(
-        "backward", backend, x, projection.contiguous(), *_widened(x, *parameters), dy.contiguous()
+    grads = backends.run(
+        "backward",
+        backend,
+        x.contiguous(),
+        x_proj_weight.contiguous(),
+        _widened(x, *parameters),
+        projection.contiguous(),
+        states.contiguous() if states is not None and states.numel() else None,
+        dy.contiguous(),
     )
-    d_projection = d_projection.flatten(0, 2).flatten(1)
-    with without_autocast(x.device):
-        dx.view(-1, x.shape[-1]).addmm_(d_projection, _projection_matrix(x, x_proj_weight))
-        d_matrix = (d_projection.T @ x.flatten(0, 2)).unflatten(0, (4, -1))
-    grads = dx, d_matrix[:, : x_proj_weight.shape[1]], *d_parameters
     return [dense(grad, tensor.dtype) for grad, tensor in zip(grads, inputs, strict=True)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.backend = inputs
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.backend, ctx.options = inputs[6], len(inputs) - 6
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *tensors)
+    ctx.save_for_backward(*output[1:], *inputs[:6])
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    projection, *inputs = ctx.saved_tensors
+def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    projection, states, *inputs = ctx.saved_tensors
     if dy is None:
-        return (None,) * (len(inputs) + 1)
-    return *_backward_operator(dy, projection, inputs, ctx.backend), None
+        return (None,) * (len(inputs) + ctx.options)
+    dy = dy[0] if dy.dim() == 5 else dy  # planes share one gradient
+    return *_backward_operator(dy, projection, inputs, ctx.backend, states), *(None,) * ctx.options
 
 
 _operator = register_operator("ss2d", _forward, _empty_outputs, _save, _differentiate)
-_backward_operator = register_operator("ss2d_backward", _backward, _empty_gradients)
+_backward_operator = register_operator("ss2d_backward", _backward, _empty_gradients, check=_check_backward)

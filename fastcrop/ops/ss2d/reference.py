@@ -4,6 +4,7 @@ import torch
 from einops import einsum
 from torch import Tensor
 
+from fastcrop.ops.ss2d.projection import after_projecting, through_projection
 from fastcrop.reference.ss2d import as_maps, as_sequences, scan_and_merge, scan_arguments, states
 
 
@@ -12,12 +13,14 @@ def _widened(x: Tensor, projection: Tensor, dt_weight: Tensor, A_logs: Tensor) -
     return x.to(A_logs.dtype), unpadded.to(A_logs.dtype)
 
 
+@after_projecting
 def forward(
     x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, y: Tensor
 ) -> None:
     y.copy_(scan_and_merge(*_widened(x, projection, dt_weight, A_logs), dt_weight, dt_bias, A_logs, Ds))
 
 
+@through_projection
 def backward(
     x: Tensor, projection: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor, dy: Tensor
 ) -> tuple[Tensor, ...]:

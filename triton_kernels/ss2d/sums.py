@@ -1,0 +1,121 @@
+"""The kernels around every family's scan: packing the projection's matrix, and adding up partial sums.
+
+Partial sums are added in a fixed order, so unlike atomics they repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from fastcrop.triton_kernels.common import dot, steps
+
+CHUNK = tl.constexpr(1024)  # numbers of a parameter that one program takes
+
+
+@triton.jit(do_not_specialize=["used", "padded"])
+def ss2d_pack(
+    weight_ptr: tl.tensor, matrix_ptr: tl.tensor, used: tl.tensor, padded: tl.tensor, UNIT: tl.constexpr
+) -> None:
+    """Casts each direction's `used` units of x_proj_weight, and appends zeros to make `padded`."""
+    direction, i = tl.program_id(1), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(weight_ptr + direction * used * UNIT + i, i < used * UNIT, 0.0)
+    tl.store(matrix_ptr + direction * padded * UNIT + i, values, i < padded * UNIT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def ss2d_sum(
+    parts_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    rows: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    USED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """(PARTS, rows, WIDTH) to (rows, WIDTH), with zeros after the first USED columns."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK_ROWS
+    row, column = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_WIDTH)[None, :]
+    inside = (row < tl.minimum(rows - first, BLOCK_ROWS).to(tl.int32)) & (column < WIDTH)
+    offsets = row * WIDTH + column
+    total = _sum_parts(parts_ptr + first * WIDTH, offsets, inside, rows.to(tl.int64) * WIDTH, PARTS)
+    tl.store(total_ptr + first * WIDTH + offsets, tl.where(column < USED, total, 0.0), inside)
+
+
+@triton.jit
+def _sum_parts(
+    ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor, stride: tl.tensor, parts: tl.tensor
+) -> tl.tensor:
+    total = tl.load(ptr + offsets, mask).to(tl.float32)
+    for part in steps(tl.full((), 0, tl.int32) + (parts - 1), num_stages=1, loop_unroll_factor=3):
+        total += tl.load(ptr + (part + 1) * stride + offsets, mask).to(tl.float32)
+    return total
+
+
+@triton.jit(do_not_specialize=["pixels", "weight_parts", "bias_parts", "A_parts", "D_parts"])
+def ss2d_finish(
+    partials: tuple,
+    gradients: tuple,
+    d_projection_ptr: tl.tensor,
+    x_proj_weight_ptr: tl.tensor,
+    pixels: tl.tensor,
+    weight_parts: tl.tensor,
+    bias_parts: tl.tensor,
+    A_parts: tl.tensor,
+    D_parts: tl.tensor,
+    PLANES: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    N: tl.constexpr,
+    P: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Every gradient, from `partials` in the same order, of which x_proj_weight's is still padded.
+
+    The first programs take a chunk of each parameter, and the rest a tile of dx.
+    """
+    USED: tl.constexpr = R + 2 * N
+    CHUNKS: tl.constexpr = (4 * USED * D + CHUNK - 1) // CHUNK
+    program = tl.program_id(0)
+    if program < CHUNKS:
+        i = program * CHUNK + tl.arange(0, CHUNK)
+        inside = i < 4 * USED * D
+        tl.store(
+            gradients[1] + i, tl.load(partials[1] + i + i // (USED * D) * ((P - USED) * D), inside), inside
+        )
+        _sum_chunk(partials[2], gradients[2], program, weight_parts, 4 * D * R)
+        # Counted from the end, these have programs to themselves.
+        _sum_chunk(partials[3], gradients[3], CHUNKS - 1 - program, bias_parts, 4 * D)
+        _sum_chunk(partials[4], gradients[4], CHUNKS - 1 - program, A_parts, 4 * D * N)
+        _sum_chunk(partials[5], gradients[5], CHUNKS - 1 - program, D_parts, 4 * D)
+    else:
+        BLOCKS: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
+        first = ((program - CHUNKS) // BLOCKS).to(tl.int64) * BLOCK_PIXELS
+        pixel = tl.arange(0, BLOCK_PIXELS)[:, None]
+        channel = (program - CHUNKS) % BLOCKS * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+        real_pixel = pixel < tl.minimum(pixels - first, BLOCK_PIXELS).to(tl.int32)
+        real_channel = (channel < D) | (D % BLOCK_D == 0)
+
+        dx = tl.zeros((BLOCK_PIXELS, BLOCK_D), tl.float32)
+        for start in tl.range(0, 4 * P, 32, num_stages=2):
+            k = start + tl.arange(0, 32)
+            rows = d_projection_ptr + first * (4 * P) + pixel * (4 * P) + k[None, :]
+            d_projection = tl.load(rows, real_pixel & (k[None, :] < 4 * P), 0.0)
+            real_row = ((k % P < USED) & (k < 4 * P))[:, None]
+            weights = x_proj_weight_ptr + (k // P * USED + k % P)[:, None] * D + channel
+            dx = dot(d_projection, tl.load(weights, real_row & real_channel, 0.0).to(d_projection.dtype), dx)
+
+        offsets, real = pixel * D + channel, real_pixel & real_channel
+        planes = _sum_parts(partials[0] + first * D, offsets, real, pixels.to(tl.int64) * D, PLANES)
+        tl.store(gradients[0] + first * D + offsets, planes + dx, real)
+
+
+@triton.jit
+def _sum_chunk(
+    parts_ptr: tl.tensor, total_ptr: tl.tensor, chunk: tl.tensor, parts: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    if chunk * CHUNK < SIZE:
+        i = chunk * CHUNK + tl.arange(0, CHUNK)
+        tl.store(
+            total_ptr + i, _sum_parts(parts_ptr, i, i < SIZE, tl.full((), SIZE, tl.int64), parts), i < SIZE
+        )
