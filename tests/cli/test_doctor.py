@@ -4,6 +4,7 @@ import pytest
 
 from fastcrop.cli import main
 from fastcrop.ops.ss2d import cpu
+from fastcrop.ops.ss2d.projection import after_projecting
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,7 @@ def test_each_backend_has_an_error_or_a_reason(operator, capsys):
 
 @pytest.mark.parametrize("value", [0.0, float("nan")])
 def test_a_wrong_backend_fails(value, monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "forward", lambda *tensors: tensors[-1].fill_(value))
+    monkeypatch.setattr(cpu, "forward", after_projecting(lambda *tensors: tensors[-1].fill_(value)))
     assert main(["doctor"]) == 1
     assert status(capsys.readouterr().out, "ss2d", "cpu").startswith("WRONG")
 
