@@ -3,18 +3,28 @@
 from pathlib import Path
 from typing import Any
 
+from fastcrop.training.aescrop.anchored import AnchoredAesCrop
 from fastcrop.training.aescrop.classifier import CompositionClassifier
 from fastcrop.training.aescrop.network import AesCrop, Detector
 from fastcrop.training.backbones import VARIANTS, VMamba
 from fastcrop.training.backbones.pretrained import imagenet_vmamba_file, load_pretrained
+from fastcrop.training.crops.teacher.network import Teacher
 from fastcrop.training.ranker.network import Ranker
-from fastcrop.training.ranker.teacher import Teacher
 from fastcrop.training.runtime.pickled import read_pickled
 from fastcrop.training.sampnet.checkpoint import authors_file
 from fastcrop.training.sampnet.network import SAMPNet
 from fastcrop.training.weights import load_as, load_exactly, with_options
 
-_KINDS: tuple[Any, ...] = (AesCrop, CompositionClassifier, Detector, Ranker, Teacher, SAMPNet, VMamba)
+_KINDS: tuple[Any, ...] = (
+    AesCrop,
+    AnchoredAesCrop,
+    CompositionClassifier,
+    Detector,
+    Ranker,
+    Teacher,
+    SAMPNet,
+    VMamba,
+)
 _MODELS = {kind.architecture: (kind, kind.default_config) for kind in _KINDS}
 _MODELS |= {name: (VMamba, config) for name, config in VARIANTS.items()}
 

@@ -7,10 +7,11 @@ import torch
 
 from fastcrop.training.aescrop.composition import CompositionRecipe
 from fastcrop.training.aescrop.detection import DetectionRecipe
+from fastcrop.training.aescrop.distillation import DistillationRecipe
 from fastcrop.training.aescrop.recipe import CropRecipe
+from fastcrop.training.crops.teacher.recipe import TeacherRecipe
 from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.ranker.recipe import RankerRecipe
-from fastcrop.training.ranker.teacher_recipe import TeacherRecipe
 from fastcrop.training.recipe import Recipe
 from fastcrop.training.sampnet.recipe import ScoreRecipe
 from fastcrop.training.schedule import Schedule
@@ -25,6 +26,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "sampnet": ScoreRecipe,
     "teacher": TeacherRecipe,
     "ranker": RankerRecipe,
+    "distilled": DistillationRecipe,
 }
 
 

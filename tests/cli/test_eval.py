@@ -64,7 +64,7 @@ def test_fcdb_leaves_out_what_cannot_be_judged_and_counts_it(evaluate, tmp_path)
     assert (result["iou"], result["displacement"]) == pytest.approx(((1 + 2 / 3) / 2, 0.25 / 4 / 2))
     assert "Used 2 of 5 photographs" in evaluate(tmp_path)
     assert "ties are between GAIC's scores" in evaluate(tmp_path, "--ties", "all")
-    assert "split must be one of test, train for FCDB" in evaluate(tmp_path, "--split", "val")
+    assert "cropping_training_set.json is missing" in evaluate(tmp_path, "--split", "val")
 
 
 def test_real_fcdb(evaluate, real_data):

@@ -39,7 +39,7 @@ def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
         assert phrase in printed
     assert records(tmp_path)[-1]["step"] == records(tmp_path, "validation")[-1]["step"] == 2
     assert json.loads((tmp_path / "options.json").read_text())["schedule"]["seed"] == 7
-    assert load_model(tmp_path / "best.safetensors").config.prior == "saliency"
+    assert load_model(tmp_path / "best.safetensors").config.prior == "learnt"
     assert (tmp_path / "best.safetensors").stat().st_size < 10_000_000
 
 
@@ -64,7 +64,7 @@ def test_mcab_uses_the_given_classifier_and_backbone(data, tmp_path):
     backbone = create_model("vmamba", width=32, depths=(1, 2, 4))
     save_model(classifier, tmp_path / "classifier.safetensors")
     torch.save({"model": backbone.state_dict()}, tmp_path / "backbone.pth")
-    flags = ["--preset", "starter", "--prior", "mcab", "--max-steps", 1, "--backbone-learning-rate", 0]
+    flags = ["--preset", "small", "--prior", "mcab", "--max-steps", 1, "--backbone-learning-rate", 0]
     flags += ["--classifier-weights", tmp_path / "classifier.safetensors"]
     run(data, tmp_path / "run", *flags, "--backbone-weights", tmp_path / "backbone.pth")
     model = load_model(tmp_path / "run/last.safetensors")
@@ -82,6 +82,8 @@ def test_mcab_uses_the_given_classifier_and_backbone(data, tmp_path):
         ([], "needs a trained composition classifier.*--prior saliency"),
         (["--prior", "none", "--classifier-weights", "x"], "is for --prior mcab"),
         (["--classifier-weights", "absent.safetensors"], "no weights file at absent"),
+        (["--preset", "starter", "--prior", "mcab"], "learnt, none for an anchored model"),
+        (["--preset", "starter", "--detector-weights", "x"], "are for learnt queries"),
         (["--preset", "starter", "--batch-size", 0], "batch_size must be at least 1"),
         (["--preset", "starter", "--learning-rate", "nan"], "learning_rate must be"),
         (["--preset", "starter", "--max-steps", 0], "max_steps must be at least 1"),
@@ -105,7 +107,7 @@ def test_a_cropper_is_not_taken_for_a_classifier(data, tmp_path):
 def test_missing_library_names_the_extra(data, tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="needs the train extra"):
-        run(data, tmp_path, "--preset", "starter")
+        run(data, tmp_path, "--preset", "small", "--prior", "none")
 
 
 def train_for_long(data, out):
@@ -131,6 +133,7 @@ def test_terminated_program_saves_and_resumes_from_its_own_options(data, tmp_pat
 
 
 def test_loss_falls_on_real_photographs(real_data, tmp_path):
-    run(real_data / "GAIC", tmp_path, "--preset", "starter", "--batch-size", 4, "--max-steps", 40)
+    flags = ["--preset", "small", "--prior", "saliency", "--batch-size", 4, "--max-steps", 40]
+    run(real_data / "GAIC", tmp_path, *flags)
     losses = [line["loss"] for line in records(tmp_path)]
     assert fmean(losses[-5:]) < 0.6 * fmean(losses[:5])

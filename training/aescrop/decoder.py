@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         with without_autocast(memory.device):  # bfloat16 would move a point by up to 1/256 of the image
             reference = self.reference(self.queries)
         code = sine_code(reference.sigmoid(), width)
-        key_code = sine_code(_cell_positions(rows, columns, memory.device), width).to(code.dtype)
+        key_code = sine_code(cell_positions(rows, columns, memory.device), width).to(code.dtype)
         spatial_keys = self.spatial_keys(key_code).split(width, dim=-1)
         projected = self.keys_and_values(memory.flatten(1, 2)).split(width, dim=-1)
         prior = None if prior is None else prior.flatten(1)
@@ -76,7 +76,7 @@ class Decoder(nn.Module):
         return self.norm(torch.stack(states)), reference
 
 
-def _cell_positions(rows: int, columns: int, device: torch.device) -> Tensor:
+def cell_positions(rows: int, columns: int, device: torch.device) -> Tensor:
     y, x = (torch.arange(1, cells + 1, device=device) / (cells + 1e-6) for cells in (rows, columns))
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1).flatten(0, 1)
 

@@ -7,14 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fastcrop.training.aescrop.network import AesCrop
 from fastcrop.training.aescrop.recipe import CropRecipe
 from fastcrop.training.crops import metrics
 from fastcrop.training.crops.gaic_recipe import targets_of
 from fastcrop.training.data import best_crops
 from fastcrop.training.evaluation.report import RESAMPLES, Report, bootstrap, exact_predictions
-from fastcrop.training.ranker.network import Ranker
-from fastcrop.training.ranker.recipe import RankerRecipe
 
 _MARKS = {
     "FCDB": tuple(best_crops.FCDB_FILES.values()),
@@ -41,7 +38,7 @@ def recognise(root: Path) -> str:
 
 
 def evaluate_cropper(
-    model: AesCrop | Ranker,
+    model: Any,
     root: Path,
     split: str = "test",
     *,
@@ -49,9 +46,12 @@ def evaluate_cropper(
     seed: int = 0,
     batch_size: int = 16,
 ) -> Report:
-    """On the model's device. `ties` is GAIC's tie rule, by default "exact"; `seed` is the bootstrap's."""
+    """Any `CroppingModel`'s, on its device.
+
+    `ties` is GAIC's tie rule, by default "exact"; `seed` is the bootstrap's.
+    """
     dataset = recognise(root)
-    recipe = RankerRecipe(root, model.config) if isinstance(model, Ranker) else CropRecipe(root, model.config)
+    recipe = CropRecipe(root, model.config)  # its data and predictions serve any kind of cropper
     if not 0 <= seed < 2**63:
         raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
     score: Callable[[Tensor], metrics.Scores]

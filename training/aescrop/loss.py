@@ -1,17 +1,21 @@
-"""The set loss of detection and cropping, for all decoder layers at once. Nothing is read on the host."""
+"""The set loss of detection and cropping, and the loss of anchored queries. Nothing is read on the host."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.assignment import UNMATCHED, assign
+from fastcrop.ops.autocast import without_autocast
 from fastcrop.training.aescrop.network import Detections, Predictions
+from fastcrop.training.crops.ranking_loss import ranking_loss, standardised, weighted_losses
+from fastcrop.training.crops.regions import kept_share
 from fastcrop.training.data.boxes import from_corners, generalised_iou, iou, to_corners
 from fastcrop.training.data.targets import Objects, Targets
 
 GIOU_WEIGHT = FOCAL_WEIGHT = 0.4
 FOCAL_ALPHA = 0.25
 SOFT_LABEL_IOU = 0.85
+_KEPT_GAIN, _AREA_COST = 5.0, 2.0
 
 
 def set_losses(
@@ -43,6 +47,22 @@ def crop_losses(predictions: Predictions, targets: Targets, count: Tensor | None
     objects = Objects(targets.corners[:, : good.shape[1]], torch.zeros_like(good, dtype=torch.int64), good)
     soft_labels = _soft_labels(boxes, targets)
     return set_losses(Detections(boxes, logits[..., None]), objects, soft_labels[..., None], count)
+
+
+def anchored_losses(
+    scores: Tensor, importance: Tensor, targets: Targets, examples: Tensor
+) -> dict[str, Tensor]:
+    """Each query is anchored on a rated crop, so nothing is matched.
+
+    The map of `importance` learns what raters would keep from a cruder score: the share of it in a crop.
+    """
+    wanted = standardised(targets.scores)
+    with without_autocast(scores.device):
+        kept = kept_share(importance, targets.corners)
+    area = from_corners(targets.corners)[..., 2:].prod(-1)
+    crude = _KEPT_GAIN * (kept - 0.8) - _AREA_COST * (area - 0.6)
+    terms = {"ranking": ranking_loss(scores, wanted), "importance": ranking_loss(crude, wanted)}
+    return weighted_losses(terms, {"ranking": 1.0, "importance": 0.5}, examples)
 
 
 def _box_losses(boxes: Tensor, wanted_corners: Tensor) -> tuple[Tensor, Tensor]:

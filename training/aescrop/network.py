@@ -12,18 +12,20 @@ from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
 from fastcrop.training.aescrop.decoder import Decoder, mlp
 from fastcrop.training.aescrop.prior import Grid, composition_prior, saliency_prior
-from fastcrop.training.backbones.vmamba import EncoderConfig, VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig, vmamba_config
+from fastcrop.training.crops.model import CropperConfig, Proposals
 from fastcrop.training.data.boxes import to_corners
 from fastcrop.training.data.coco import COCO_CLASSES
 from fastcrop.training.data.kupcp import COMPOSITIONS
 
 MCAB_PRIORS = ("mcab", "mcab-top")  # every class's map, or only the most probable one's
 PRIORS = (*MCAB_PRIORS, "saliency", "none")
+ANCHORED_PRIORS = ("learnt", "none")
 _COMPOSITION_CLASSIFIER = VMambaConfig(num_classes=len(COMPOSITIONS))
 
 
 @dataclass(frozen=True)
-class AesCropConfig(EncoderConfig):
+class AesCropConfig(CropperConfig):
     """The defaults are the paper's. `backbone` and `classifier` also take a variant's name or a dict."""
 
     prior: str = "mcab"
@@ -34,6 +36,8 @@ class AesCropConfig(EncoderConfig):
     feedforward: int = 2048
     queries: int = 90
     dropout: float = 0.1
+    anchored: bool = False  # candidate boxes stand in for the learnt `queries`: see `AnchoredAesCrop`
+    distilled: bool = False  # an anchored model has the heads that only a teacher can train
 
     def __post_init__(self) -> None:
         classifier = vmamba_config(self.classifier)
@@ -41,8 +45,11 @@ class AesCropConfig(EncoderConfig):
             classifier = replace(classifier, num_classes=_COMPOSITION_CLASSIFIER.num_classes)
         object.__setattr__(self, "classifier", classifier)
         super().__post_init__()
-        if self.prior not in PRIORS:
-            raise ValueError(f"prior must be one of {', '.join(PRIORS)}, got {self.prior!r}")
+        if self.prior not in (priors := ANCHORED_PRIORS if self.anchored else PRIORS):
+            kind = " for an anchored model" if self.anchored else ""
+            raise ValueError(f"prior must be one of {', '.join(priors)}{kind}, got {self.prior!r}")
+        if self.distilled and not (self.anchored and len(self.backbone.depths) > 1):
+            raise ValueError("distilled needs an anchored model whose backbone has two stages or more")
         if classifier.num_classes == 0:
             raise ValueError("classifier must have a head, got num_classes=0")
         for name in ("width", "heads", "layers", "feedforward", "queries"):
@@ -50,6 +57,11 @@ class AesCropConfig(EncoderConfig):
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
         if self.width % math.lcm(4, self.heads):
             raise ValueError(f"width must be a multiple of 4 and of heads ({self.heads}), got {self.width}")
+
+    @property
+    def saliency_cells(self) -> int | None:
+        # The network only reads a saliency map's means over its grid.
+        return -(-self.image_size // self.backbone.stride) if self.prior == "saliency" else None
 
 
 class Predictions(NamedTuple):
@@ -83,6 +95,8 @@ class _BoxPredictor(nn.Module):
     """What the detection stage hands to the cropping stage, and a score head."""
 
     def __init__(self, config: AesCropConfig, classes: int, backend: str | None) -> None:
+        if config.anchored:
+            raise ValueError("anchored must be false for this model; aescrop_anchored is the anchored one")
         super().__init__()
         self.config = config
         self.backbone = VMamba(config.backbone, backend=backend)
@@ -138,6 +152,11 @@ class AesCrop(_BoxPredictor):
         if config.prior in MCAB_PRIORS:
             self.classifier = VMamba(config.classifier, backend=backend).requires_grad_(False).eval()
 
+    @property
+    def importance_label(self) -> str:
+        prior = self.config.prior
+        return "No prior: saliency" if prior == "none" else f"Attention prior: {prior}"
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.classifier is not None:
@@ -146,10 +165,17 @@ class AesCrop(_BoxPredictor):
 
     def forward(self, images: Tensor, saliency: Tensor | None = None) -> Predictions:
         """`images` is (batch, 3, H, W), normalised; the saliency prior also needs (batch, 1, h, w) maps."""
+        return self._predict(images, saliency)[0]
+
+    def propose(self, images: Tensor, size: Tensor, saliency: Tensor | None = None) -> Proposals:
+        predictions, prior = self._predict(images, saliency)
+        return Proposals(*predictions.ranked(), prior if self.config.prior in MCAB_PRIORS else None)
+
+    def _predict(self, images: Tensor, saliency: Tensor | None) -> tuple[Predictions, Tensor | None]:
         memory = self._encode(images)
         prior = self.attention_prior(images, saliency, (memory.shape[1], memory.shape[2]))
         boxes, logits = self._decode(memory, prior)
-        return Predictions(boxes, logits.squeeze(-1))
+        return Predictions(boxes, logits.squeeze(-1)), prior
 
     def attention_prior(self, images: Tensor, saliency: Tensor | None, grid: Grid) -> Tensor | None:
         """The weight that cross-attention gives each cell of `grid`: (batch, rows, columns)."""

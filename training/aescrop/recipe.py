@@ -1,19 +1,17 @@
 """The third stage: cropping, on GAIC."""
 
 from argparse import ArgumentParser
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fastcrop.training.aescrop.anchored import ANCHORED_MODEL, AnchoredAesCrop
 from fastcrop.training.aescrop.handover import load_classifier, start_from_detector
-from fastcrop.training.aescrop.loss import crop_losses
+from fastcrop.training.aescrop.loss import anchored_losses, crop_losses
 from fastcrop.training.aescrop.network import MCAB_PRIORS, AesCrop, AesCropConfig
 from fastcrop.training.aescrop.stage import PAPER, SMALL, SMALL_MODEL, SMALL_SCHEDULE, Stage
 from fastcrop.training.crops.gaic_recipe import GaicRecipe, targets_of
-from fastcrop.training.data.cache import Photos, file_fingerprint
-from fastcrop.training.data.squares import square_photos
-from fastcrop.training.photos import normalise
+from fastcrop.training.data.cache import file_fingerprint
 from fastcrop.training.recipe import Batch, Preset
 from fastcrop.training.runtime.extras import import_extra
 from fastcrop.training.schedule import Schedule
@@ -22,7 +20,20 @@ PRESETS = {
     "paper": Preset(PAPER, AesCropConfig(), Schedule()),
     "small": Preset(SMALL, SMALL_MODEL, SMALL_SCHEDULE),
     "starter": Preset(
-        "a small AesCrop that needs no other stage", replace(SMALL_MODEL, prior="saliency"), SMALL_SCHEDULE
+        "anchored queries, which learn from GAIC alone in minutes",
+        ANCHORED_MODEL,
+        Schedule(
+            epochs=12,
+            learning_rate=2e-3,
+            backbone_learning_rate=2e-3,
+            warmup_steps=50,
+            weight_decay=0.05,
+            max_gradient_norm=2.0,
+            optimizer="muon",
+            decay="cosine",
+            validate_every=12,
+        ),
+        {"flips": True},
     ),
 }
 
@@ -43,15 +54,19 @@ class CropRecipe(GaicRecipe, Stage):
         add = parser.add_argument
         add(
             "--prior",
-            choices=["mcab", "mcab-top", "saliency", "none"],
+            choices=["mcab", "mcab-top", "saliency", "learnt", "none"],
             help="what guides attention; mcab-top is the most probable class's map alone",
         )
         add("--classifier-weights", type=Path, metavar="FILE", help="from train composition; mcab needs them")
         add("--detector-weights", type=Path, metavar="FILE", help="from train detection (default: none)")
         super().add_flags(parser)
 
-    def build_model(self) -> AesCrop:
+    def build_model(self) -> AesCrop | AnchoredAesCrop:
         self._check_starting_weights()
+        if self.config.anchored:
+            anchored = AnchoredAesCrop(self.config)
+            self.start_backbone(anchored.backbone)
+            return anchored
         import_extra("scipy.optimize")  # now, not after reading the whole dataset
         if self.classifier_weights is None:
             model = AesCrop(self.config)
@@ -76,6 +91,10 @@ class CropRecipe(GaicRecipe, Stage):
             raise ValueError(
                 f"--classifier-weights is for --prior mcab or mcab-top, and the prior is {prior}"
             )
+        if self.config.anchored and self.detector_weights is not None:
+            raise ValueError("--detector-weights are for learnt queries, and this model's are anchored")
+        if self.config.distilled:
+            raise ValueError("a distilled model needs a teacher: use `fastcrop train distilled`")
         if self.detector_weights is not None and self.backbone_weights is not None:
             raise ValueError("--detector-weights include the backbone: leave --backbone-weights out")
 
@@ -86,25 +105,22 @@ class CropRecipe(GaicRecipe, Stage):
             "detector_weights": file_fingerprint(self.detector_weights),
         }
 
-    def photos(self, paths: Sequence[Path]) -> Photos:
-        config = self.config
-        # The network only reads a saliency map's means over its grid.
-        cells = -(-config.image_size // config.backbone.stride) if config.prior == "saliency" else None
-        return square_photos(paths, config.image_size, cells)
-
     def losses(self, model: Any, batch: Batch) -> Batch:
         batch = self.augment(batch)
+        if self.config.anchored:
+            encoding = model.encode(batch["images"])
+            scores = model.decode(encoding, batch["size"], batch["corners"])
+            return anchored_losses(scores, encoding.importance, targets_of(batch), batch["examples"])
         return crop_losses(
             model(batch["images"], batch.get("saliency")), targets_of(batch), batch["good_crops"]
         )
-
-    def predict(self, model: Any, batch: Batch) -> Batch:
-        return {"corners": model(normalise(batch["pixels"]), batch.get("saliency")).ranked()[0]}
 
     def notes(self) -> list[str]:
         return [*super().notes(), f"Attention prior: {self.config.prior}."]
 
     def origin(self) -> str:
+        if self.config.anchored:
+            return super().origin()
         if self.detector_weights is None:
             return f"{super().origin()} There is no detection pretraining (see --detector-weights)."
         return f"All but the score head starts from {self.detector_weights}."

@@ -54,7 +54,7 @@ class Stage(Recipe):
             help="a VMamba checkpoint, or imagenet to download the authors' (default: none)",
         )
         add("--image-size", type=int, metavar="PIXELS", help="the side that photographs are resized to")
-        if all(isinstance(preset.config, AesCropConfig) for preset in cls.presets.values()):
+        if any(isinstance(preset.config, AesCropConfig) for preset in cls.presets.values()):
             add("--layers", type=int, metavar="N", help="the decoder's depth")
         add("--flips", action=BooleanOptionalAction, help="mirror half of the training photographs")
         add("--jitter", action=BooleanOptionalAction, help="vary their saturation, hue and contrast")

@@ -1,6 +1,5 @@
 """What every cropper that learns from GAIC shares: its data and its figures."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -8,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fastcrop.training.crops.metrics import TIE_RULES, accuracies, constant_box_accuracies
+from fastcrop.training.crops.metrics import MOST_RETURNED, TIE_RULES, accuracies, constant_box_accuracies
 from fastcrop.training.data import gaic
 from fastcrop.training.data.cache import Photos, fingerprint
+from fastcrop.training.data.squares import square_photos
 from fastcrop.training.data.targets import Targets, pad_targets
+from fastcrop.training.photos import normalise
 from fastcrop.training.photos.drawing import draw_boxes
 from fastcrop.training.recipe import Batch, Figures, Recipe, Split
 
@@ -22,9 +23,9 @@ class GaicRecipe(Recipe):
     monitor = "acc_mean"
     dataset = "GAIC v1 or v2, as downloaded"
 
-    @abstractmethod
     def photos(self, paths: Sequence[Path]) -> Photos:
         """What the model sees of each photograph, with its original "size"."""
+        return square_photos(paths, self.config.image_size, self.config.saliency_cells)
 
     def inputs(self) -> dict[str, Any]:
         return {f"{s}_data": fingerprint(chain(*gaic.list_split(self.root, s))) for s in ("train", "val")}
@@ -35,6 +36,10 @@ class GaicRecipe(Recipe):
         crops = photos.build(lambda i, arrays: gaic.read_crops(examples[i].labels, *arrays["size"].tolist()))
         targets, names = pad_targets(crops), [example.photo.name for example in examples]
         return Split(names, [photos], targets._asdict(), counts={"good_crops": targets.good.sum(1)})
+
+    def predict(self, model: Any, batch: Batch) -> Batch:
+        proposals = model.propose(normalise(batch["pixels"]), batch["size"], batch.get("saliency"))
+        return {"corners": proposals.corners[:, :MOST_RETURNED]}
 
     def figures(self, predictions: Batch, data: Split) -> Figures:
         return accuracies(predictions["corners"], targets_of(data.labels))

@@ -21,10 +21,13 @@ def accuracy_scores(ranked: Tensor, targets: Targets, ties: str = "exact") -> Sc
     """Acc K/N: the percentage of the K best predictions that land on one of the N best-rated crops.
 
     `ranked` is (images, crops, 4) corners, best first. "acc_mean_N" is the mean over K, "acc_mean" over all.
+    Acc K/N can be raised without better crops, so "rater_score" stands beside it: the mean opinion score of
+    the rated crop that the best prediction overlaps most.
     """
     if ties not in TIE_RULES:
         raise ValueError(f"ties must be one of {', '.join(TIE_RULES)}, got {ties!r}")
-    hits = iou(ranked[:, :MOST_RETURNED, None].double(), targets.corners[:, None].double()) >= HIT_IOU
+    overlaps = iou(ranked[:, :MOST_RETURNED, None].double(), targets.corners[:, None].double())
+    hits = overlaps >= HIT_IOU
     returned, places = torch.arange(1, hits.shape[1] + 1), torch.arange(hits.shape[2])
     scores: Scores = {}
     for n in TOP_RATED:
@@ -32,7 +35,9 @@ def accuracy_scores(ranked: Tensor, targets: Targets, ties: str = "exact") -> Sc
         shares = 100 * (hits & counted[:, None]).any(-1).double().cumsum(1) / returned
         scores |= {f"acc_{k}_{n}": share for k, share in enumerate(shares.T, start=1)}
         scores[f"acc_mean_{n}"] = shares.mean(1)
-    return scores | {"acc_mean": torch.stack([scores[f"acc_mean_{n}"] for n in TOP_RATED]).mean(0)}
+    scores["acc_mean"] = torch.stack([scores[f"acc_mean_{n}"] for n in TOP_RATED]).mean(0)
+    nearest = overlaps[:, 0].argmax(1, keepdim=True)
+    return scores | {"rater_score": targets.scores.take_along_dim(nearest, dim=1)[:, 0].double()}
 
 
 def overlap_scores(ranked: Tensor, corners: Tensor) -> Scores:

@@ -1,5 +1,7 @@
 """Learning to rank a photograph's crops."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,3 +22,11 @@ def ranking_loss(scores: Tensor, wanted: Tensor) -> Tensor:
     # A softmax over the crops stresses the best few, which are all that a user sees.
     chosen = (2 * scores).masked_fill(~rated, -1e4).log_softmax(1)
     return spread + 0.1 * offset[:, 0] ** 2 - 0.2 * ((3 * wanted).softmax(1) * chosen).sum(1)
+
+
+def weighted_losses(
+    terms: Mapping[str, Tensor], weights: Mapping[str, float], examples: Tensor
+) -> dict[str, Tensor]:
+    """The means of terms with a value for each photograph, and their weighted sum as the "loss"."""
+    means = {name: term.sum() / examples for name, term in terms.items()}
+    return {"loss": torch.stack([weights[name] * mean for name, mean in means.items()]).sum(), **means}

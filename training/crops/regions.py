@@ -17,17 +17,24 @@ def cue_head(channels: int) -> nn.Module:
 
 def importance(cues: Tensor) -> Tensor:
     """Each cell's share of what a crop should keep: (batch, rows, columns)."""
-    return _shares(cues[..., :1])[..., 0]
+    return shares(cues[..., :1])[..., 0]
+
+
+def kept_share(weights: Tensor, corners: Tensor) -> Tensor:
+    """How much of a (batch, rows, columns) map lies in each of (batch, boxes, 4) corners."""
+    _, rows, columns = weights.shape
+    left, top, right, bottom = corners.unbind(-1)
+    return rows * columns * (overlaps(top, bottom, rows) @ weights * overlaps(left, right, columns)).sum(2)
 
 
 class RegionScorer(nn.Module):
     """After GAIC's regions of interest and of discard (Zeng et al., 2019), with pooling as matrices."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = _HIDDEN) -> None:
         super().__init__()
-        self.content = nn.Linear(_BANDS**2 * (CUES - 1), _HIDDEN)
-        self.shape = shape_head(_HIDDEN)
-        self.out = nn.Sequential(nn.GELU(), nn.Linear(_HIDDEN, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, 1))
+        self.content = nn.Linear(_BANDS**2 * (CUES - 1), width)
+        self.shape = shape_head(width)
+        self.out = nn.Sequential(nn.GELU(), nn.Linear(width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, 1))
 
     def forward(self, cues: Tensor, corners: Tensor, size: Tensor) -> Tensor:
         """Scores, (batch, boxes), on the scale of `standardised`.
@@ -35,13 +42,17 @@ class RegionScorer(nn.Module):
         `cues` is (batch, rows, columns, CUES), `corners` is (batch, boxes, 4) as fractions, and `size` is
         each photograph's width and height.
         """
+        return self.out(self.pool(cues, corners, size))[..., 0]
+
+    def pool(self, cues: Tensor, corners: Tensor, size: Tensor) -> Tensor:
+        """What each box holds, cuts and leaves out, and its shape: (batch, boxes, width)."""
         _, rows, columns, _ = cues.shape
         shared, plain = cues[..., 1 : 1 + _SHARED], cues[..., 1 + _SHARED :]
-        cells = torch.cat([_shares(shared) * (rows * columns) - 1, plain], dim=-1)
+        cells = torch.cat([shares(shared) * (rows * columns) - 1, plain], dim=-1)
         left, top, right, bottom = corners.unbind(-1)
         pooled = torch.einsum("bqih,bhwc->bqiwc", _bands(top, bottom, rows), cells)
         pooled = _bands(left, right, columns)[:, :, None] @ pooled
-        return self.out(self.content(pooled.flatten(2)) + self.shape(shapes(corners, size)))[..., 0]
+        return self.content(pooled.flatten(2)) + self.shape(shapes(corners, size))
 
 
 def shape_head(outputs: int) -> nn.Module:
@@ -81,5 +92,6 @@ def _bands(low: Tensor, high: Tensor, cells: int) -> Tensor:
     return torch.cat([parts, overlaps(edges - _EDGE / 2, edges + _EDGE / 2, cells) / _EDGE], dim=-2)
 
 
-def _shares(logits: Tensor) -> Tensor:
+def shares(logits: Tensor) -> Tensor:
+    """A softmax over the cells of a (batch, rows, columns, channels) map."""
     return logits.flatten(1, 2).softmax(1).view_as(logits)

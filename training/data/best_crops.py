@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastcrop.training.data.cache import Arrays, Photos
 from fastcrop.training.data.gaic import MAX_CROPS, OVERSHOOT
-from fastcrop.training.data.labels import are_numbers, check_size, check_split, read_json
+from fastcrop.training.data.labels import are_numbers, check_size, check_split, hold_out, read_json
 from fastcrop.training.data.split import Split
 from fastcrop.training.runtime.extras import import_extra
 
@@ -32,8 +32,9 @@ class Example(NamedTuple):
 
 
 def list_fcdb(root: Path, split: str) -> list[Example]:
-    check_split(split, "FCDB", list(FCDB_FILES))
-    path, examples = root / FCDB_FILES[split], []
+    """FCDB has no validation split, so a tenth of its training list is held out."""
+    check_split(split, "FCDB")
+    path, examples = root / FCDB_FILES["test" if split == "test" else "train"], []
     if not isinstance(entries := read_json(path, MAX_FILE_BYTES), list):
         raise ValueError(f"{path}: expected a JSON list")
     for number, entry in enumerate(entries, start=1):
@@ -49,7 +50,7 @@ def list_fcdb(root: Path, split: str) -> list[Example]:
         left, top, width, height = entry["crop"]
         crops = torch.tensor([[left, top, left + width, top + height]], dtype=torch.float32)
         examples.append(Example(root / "data" / entry["url"].rpartition("/")[2], crops))
-    return examples
+    return examples if split == "test" else hold_out(examples, split, lambda e: e.photo.stem, path)
 
 
 def list_flms(root: Path, split: str) -> list[Example]:

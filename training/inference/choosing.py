@@ -1,19 +1,25 @@
-"""From a model's boxes to a few distinct crops of the required shape, in whole pixels."""
+"""From a model's boxes and its map of what to keep, to a few distinct crops in whole pixels."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fastcrop.training.crops.regions import kept_share
 from fastcrop.training.data.boxes import iou
+from fastcrop.training.inference.request import Request
 
 MAX_OVERLAP = 0.75  # the IoU up to which two crops are distinct
-_ZOOMS = (0.85, 0.7, 0.55)  # sides of the closer windows, for when the model's own boxes run out
-_SLIDE = torch.linspace(0, 1, 33, dtype=torch.float64)[:, None].expand(-1, 2)  # only one axis has room
-_ROAM = torch.cartesian_prod(_SLIDE[::8, 0], _SLIDE[::8, 0])
-_EDGE_PENALTY = 0.2  # how much more weight a window needs at its box's edge than in the middle
+_CLOSER = (0.85, 0.7, 0.55)  # the sides of further windows, for when the first ones run out
+_ZOOM_STEPS = 4
+_ZOOM_GAIN = 0.25  # the share of the map that shedding a window's whole area would be worth
+_PLACES = {1: 65, 2: 13}  # along each axis, by the number of axes with room to slide
+# A window is judged with its edges moved inwards by these parts of its side, and each result has a weight.
+# So what lies just outside counts against it, as something cut, and what lies well inside counts extra.
+_INSETS, _INSET_WEIGHTS = torch.tensor([[0, -0.06, 0.1, 0.25], [1.3, -0.3, 0.4, 0.2]], dtype=torch.float64)
+_OFF_CENTRE_COST = 0.3  # of the squared distance from the middle of the model's best box
 
 
 class Crop(NamedTuple):
@@ -21,83 +27,134 @@ class Crop(NamedTuple):
     score: float
 
 
-def choose_crops(
-    corners: Tensor,
-    scores: Tensor,
-    size: tuple[int, int],
-    *,
-    top: int,
-    aspect: float | None = None,
-    weights: Tensor | None = None,
-) -> list[Crop]:
-    """The best `top` distinct crops of a photograph of `size`, from boxes given as fractions of it.
+class _Candidates(NamedTuple):
+    boxes: Tensor  # (boxes, 4), in pixels
+    merits: Tensor  # what they are ranked by
+    scores: Tensor  # what a user is told
 
-    `weights`, a (rows, columns) map of what matters, places any window that is smaller than its box.
+
+def check_keep(size: tuple[int, int], request: Request) -> None:
+    if request.keep is not None and request.aspect is not None:
+        width, height = sides = _largest_sides(*size, request.aspect)
+        if not _holds(sides, request.keep):
+            box = ",".join(map(str, request.keep))
+            raise ValueError(f"keep {box} does not fit the largest window of that shape, {width}x{height}")
+
+
+def choose_crops(
+    corners: Tensor, scores: Tensor, importance: Tensor, size: tuple[int, int], request: Request
+) -> list[Crop]:
+    """The best distinct crops of a photograph of `size`.
+
+    `corners` are the model's boxes, best first, as fractions. `importance` is a (rows, columns) map.
     """
-    hopeful = (scores > 0) | (scores == scores.max())  # half of a ranker's boxes have no chance at all
-    corners, scores = corners[hopeful], scores[hopeful]
+    check_keep(size, request)
     crops: list[Crop] = []
-    for windows, merits in _candidates(corners.double(), scores.double(), size, aspect, weights):
+    for boxes, merits, shown in _rounds(corners.double(), scores.double(), importance, size, request):
         for crop in crops:
-            merits = _without(torch.tensor(crop.box), windows, merits)
-        while (merit := merits.max().item()) >= 0:
-            best = windows[merits.argmax()]
-            left, upper, right, lower = best.long().tolist()
-            crops.append(Crop((left, upper, right, lower), min(merit, crops[-1].score) if crops else merit))
-            if len(crops) == top:
+            merits = _without(torch.tensor(crop.box), boxes, merits)
+        while merits[best := int(merits.argmax())] > -math.inf:
+            left, top, right, bottom = boxes[best].long().tolist()
+            crops.append(
+                Crop((left, top, right, bottom), min(float(shown[best]), crops[-1].score if crops else 1.0))
+            )
+            if len(crops) == request.top:
                 return crops
-            merits = _without(best, windows, merits)
+            merits = _without(boxes[best], boxes, merits)
     return crops
 
 
-def _without(chosen: Tensor, windows: Tensor, merits: Tensor) -> Tensor:
-    return merits.masked_fill(iou(windows, chosen) > MAX_OVERLAP, -1)
+def _without(chosen: Tensor, boxes: Tensor, merits: Tensor) -> Tensor:
+    return merits.masked_fill(iou(boxes, chosen) > MAX_OVERLAP, -math.inf)
 
 
-def _candidates(
-    corners: Tensor, scores: Tensor, size: tuple[int, int], aspect: float | None, weights: Tensor | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Windows and their scores, in rounds: the largest that fit each box, then ever closer ones."""
-    limit = torch.tensor(size, dtype=torch.float64)
-    low = (corners[:, :2] * limit).round().minimum(limit - 1)
-    high = (corners[:, 2:] * limit).round().maximum(low + 1)
-    boxes = torch.cat([low, high], 1)
-    if aspect is None:
-        yield boxes, scores
-    totals = _running_totals(weights)
-    whole = _weight_inside(totals, boxes / limit.repeat(2))
-    for zoom in _ZOOMS if aspect is None else (1, *_ZOOMS):
-        places = (_SLIDE if zoom == 1 else _ROAM)[:, None]
-        sides = _largest_sides(((high - low) * zoom).ceil(), aspect)
-        start = low + (places * (high - low - sides)).round()
-        windows = torch.cat([start, start + sides], 2)
-        # Counting the middle twice keeps a subject away from the window's edge.
-        middles = torch.cat([start + sides / 4, start + sides * 3 / 4], 2)
-        kept, central = (_weight_inside(totals, part / limit.repeat(2)) for part in (windows, middles))
-        off_centre = (2 * (start + sides / 2 - (low + high) / 2) / (high - low)).square().sum(2)
-        appeal = (kept + central) / (1 + _EDGE_PENALTY * off_centre)
-        share = kept.take_along_dim(appeal.argmax(0, keepdim=True), 0) / whole
-        yield windows.flatten(0, 1), (scores * share * appeal / appeal.amax(0)).flatten()
+def _rounds(
+    corners: Tensor, scores: Tensor, importance: Tensor, size: tuple[int, int], request: Request
+) -> Iterator[_Candidates]:
+    """The model's boxes, or the largest windows of the required shape; then ever closer windows."""
+    frame = torch.tensor(size, dtype=torch.float64)
+    hopeful = (scores > 0) | (scores == scores.max())  # many of a model's boxes have no chance at all
+    boxes, scores = _in_pixels(corners[hopeful], frame, request), scores[hopeful]
+    placer = _Placer(importance, frame, boxes[0], request)
+    box_sides = (boxes[0, 2:] - boxes[0, :2]).tolist()
+    if (aspect := request.aspect) is None:
+        yield _Candidates(boxes, scores, scores)
+        width, height = box_sides
+        aspect, rounds = width / height, []
+    else:
+        width, height = _largest_sides(*size, aspect)
+        rounds = [[1.0]]
+        if request.zoom:  # as far as the model's own box goes
+            closest = min(1, box_sides[0] / width, box_sides[1] / height)
+            rounds = [torch.linspace(1, closest, _ZOOM_STEPS).tolist()]
+    for scales in rounds + [[scale] for scale in _CLOSER]:
+        sizes = [
+            _largest_sides(math.ceil(scale * width), math.ceil(scale * height), aspect) for scale in scales
+        ]
+        if sizes := [sides for sides in sizes if request.keep is None or _holds(sides, request.keep)]:
+            windows = torch.cat([placer.windows(sides) for sides in sizes])
+            merits, kept = placer.judge(windows)
+            areas = (windows[:, 2:] - windows[:, :2]).prod(1) / (width * height)
+            yield _Candidates(windows, merits - _ZOOM_GAIN * areas, kept)
 
 
-def _largest_sides(room: Tensor, aspect: float | None) -> Tensor:
-    """The longer side is rounded, which keeps the ratio closest. No side is under a pixel."""
-    if aspect is None:
-        return room
+def _in_pixels(corners: Tensor, frame: Tensor, request: Request) -> Tensor:
+    """A model's boxes, slid towards any focus and grown to hold any box to keep."""
+    low = (corners[:, :2] * frame).round().minimum(frame - 1)
+    high = (corners[:, 2:] * frame).round().maximum(low + 1)
+    if request.focus is not None:
+        sides = high - low
+        low = (frame.new_tensor(request.focus) - sides / 2).round().clamp(min=0).minimum(frame - sides)
+        high = low + sides
+    if request.keep is not None:
+        keep = frame.new_tensor(request.keep)
+        low, high = low.minimum(keep[:2]), high.maximum(keep[2:])
+    return torch.cat([low, high], 1)
+
+
+class _Placer:
+    """Where windows may lie in one photograph, and how good each place is."""
+
+    def __init__(self, importance: Tensor, frame: Tensor, best_box: Tensor, request: Request) -> None:
+        # Every cell gets a little weight, so that a blank map means no preference.
+        weights = importance.double() + 1e-9
+        self.weights, self.frame, self.request = weights / weights.sum(), frame, request
+        self.middle = (best_box[:2] + best_box[2:]) / 2
+
+    def windows(self, sides: tuple[int, int]) -> Tensor:
+        extent = self.frame.new_tensor(sides)
+        first, last = torch.zeros_like(extent), self.frame - extent
+        if self.request.keep is not None:
+            keep = self.frame.new_tensor(self.request.keep)
+            first, last = first.maximum(keep[2:] - extent), last.minimum(keep[:2])
+        if self.request.focus is not None:
+            starts = (self.frame.new_tensor(self.request.focus) - extent / 2).clamp(first, last)[None]
+        else:
+            slides = (last > first).tolist()
+            axes = [torch.linspace(0, 1, _PLACES[sum(slides)] if room else 1).double() for room in slides]
+            starts = torch.lerp(first, last, torch.cartesian_prod(*axes))
+        return torch.cat([starts.round(), starts.round() + extent], 1)
+
+    def judge(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each window's merit, and the share of the map that it keeps."""
+        low, high = (windows / self.frame.repeat(2)).chunk(2, dim=1)
+        insets = _INSETS[:, None, None] * (high - low) * (high - low < 1)  # the frame's own edges cut nothing
+        nested = torch.cat([low + insets, high - insets], dim=2)
+        kept = kept_share(self.weights[None], nested)
+        off_centre = ((low + high) / 2 - self.middle / self.frame).square().sum(1)
+        return _INSET_WEIGHTS @ kept / _INSET_WEIGHTS.sum() * (1 - _OFF_CENTRE_COST * off_centre), kept[0]
+
+
+def _largest_sides(width: int, height: int, aspect: float) -> tuple[int, int]:
+    """Of a window of that shape, to the nearest pixel. No side is under a pixel."""
     if aspect < 1:
-        return _largest_sides(room.flip(1), 1 / aspect).flip(1)
-    width, height = room.unbind(1)
-    height = height.minimum(((width + 0.5) / aspect).floor()).clamp(min=1)
-    return torch.stack([width.minimum((height * aspect).round()), height], 1)
+        height, width = _largest_sides(height, width, 1 / aspect)
+    elif abs(width / aspect - height) >= 0.5:  # or it has the shape already
+        height = max(1, min(height, math.floor((width + 0.5) / aspect)))
+        width = round(min(width, height * aspect))
+    return width, height
 
 
-def _running_totals(weights: Tensor | None) -> Tensor:
-    """A summed-area table. Every place gets a little weight, so that a blank map means no preference."""
-    weights = torch.zeros(1, 1) if weights is None else weights / weights.max().clamp(min=1e-12)
-    return F.pad((weights.double() + 1e-3).cumsum(0).cumsum(1), (1, 0, 1, 0))
-
-
-def _weight_inside(totals: Tensor, corners: Tensor) -> Tensor:
-    points = corners[..., [0, 1, 2, 3, 0, 3, 2, 1]].view(1, -1, 4, 2)
-    values = F.grid_sample(totals[None, None], 2 * points - 1, align_corners=True)[0, 0]
-    return (values[:, :2].sum(1) - values[:, 2:].sum(1)).clamp(min=1e-30).view(corners.shape[:-1])
+def _holds(sides: tuple[int, int], box: tuple[int, int, int, int]) -> bool:
+    left, top, right, bottom = box
+    return right - left <= sides[0] and bottom - top <= sides[1]

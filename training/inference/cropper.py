@@ -7,12 +7,19 @@ from pathlib import Path
 
 from PIL import Image
 
-from fastcrop.training.inference.choosing import Crop, choose_crops
+from fastcrop.training.inference.choosing import Crop, check_keep
 from fastcrop.training.inference.crop_preview import draw_preview
 from fastcrop.training.inference.pipeline import Failure, predict_one, predict_photos
-from fastcrop.training.inference.proposals import Heat, Inputs, load_cropping_model, propose, read_inputs
+from fastcrop.training.inference.proposals import (
+    Heat,
+    Inputs,
+    crop_batch,
+    load_cropping_model,
+    needs_whole_photo,
+    prepare,
+)
 from fastcrop.training.inference.request import Aspect, Place, Request, Size
-from fastcrop.training.photos import Source
+from fastcrop.training.photos import Source, read_photo, read_reduced
 from fastcrop.training.photos.finding import find_photos
 from fastcrop.training.photos.original import Original
 from fastcrop.training.runtime.devices import choose_device
@@ -101,18 +108,20 @@ class Cropper:
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         """Each photograph of these files, folders and images, in order, with its result or its error."""
         request = Request.parse(top, aspect, size, zoom, focus, keep)
-        with_heat = heat or request.aspect is not None or top > 1  # it also places windows inside boxes
 
-        def prepare(source: Source) -> tuple[Source, Inputs]:
-            return source, read_inputs(self.model, source, with_heat=with_heat)
+        def read(source: Source) -> tuple[Source, Inputs]:
+            if needs_whole_photo(self.model):
+                photo = read_photo(source)
+                inputs = prepare(self.model, photo, photo.size)
+            else:
+                inputs = prepare(self.model, *read_reduced(source, self.model.config.image_size))
+            request.check_inside(*inputs.size)
+            check_keep(inputs.size, request)
+            return source, inputs
 
         def predict(batch: list[tuple[Source, Inputs]]) -> Iterator[CropResult]:
-            answers = propose(self.model, [inputs for _, inputs in batch], with_heat=with_heat)
-            for (source, inputs), (corners, scores, shown) in zip(batch, answers, strict=True):
-                weights = None if shown is None else shown.weights
-                crops = choose_crops(
-                    corners, scores, inputs.size, top=top, aspect=request.aspect, weights=weights
-                )
+            answers = crop_batch(self.model, [inputs for _, inputs in batch], [request])
+            for (source, inputs), ((crops,), shown) in zip(batch, answers, strict=True):
                 yield CropResult(source, *inputs.size, crops, request.size, shown if heat else None)
 
-        return predict_photos(find_photos(photos), prepare, predict, self.batch_size)
+        return predict_photos(find_photos(photos), read, predict, self.batch_size)

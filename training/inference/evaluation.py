@@ -12,7 +12,7 @@ from fastcrop.training.inference.proposals import load_cropping_model
 
 def _add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--weights", type=Path, metavar="FILE", help="default: the starter model")
+    add("--weights", type=Path, metavar="FILE", help="default: the packaged model")
     add(
         "--ties",
         choices=["exact", "all"],
@@ -29,7 +29,7 @@ def _evaluate(args: Namespace, device: torch.device) -> Report:
 
 
 EVALUATION = Evaluation(
-    "A cropper's Acc K/N on GAIC, or its IoU and boundary displacement on FCDB or FLMS.",
+    "A cropper's Acc K/N and raters' score on GAIC, or its IoU and boundary displacement on FCDB or FLMS.",
     _add_flags,
     _evaluate,
 )

@@ -1,20 +1,27 @@
-"""Everything that cropping asks of a model."""
+"""Running a cropping model on photographs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from fastcrop.training.aescrop.anchored import AnchoredAesCrop
 from fastcrop.training.aescrop.network import AesCrop
-from fastcrop.training.photos import Source, normalise, read_photo, read_reduced, square_pixels
+from fastcrop.training.crops.model import CroppingModel
+from fastcrop.training.inference.choosing import Crop, choose_crops
+from fastcrop.training.inference.request import Request
+from fastcrop.training.photos import normalise, square_pixels
 from fastcrop.training.ranker.network import Ranker
 from fastcrop.training.saliency import spectral_saliency
 from fastcrop.training.weights import load_as
 
-STARTER = Path(__file__).parents[1] / "ranker" / "starter.safetensors"
-_PRIOR_GRID = (32, 32)
+PACKAGED = Path(__file__).parents[1] / "ranker" / "starter.safetensors"
 _SALIENCY_SIDE = 384  # becomes the 64 pixels that Hou and Zhang work at
+_SALIENCY_CELLS = 32
 
 
 class Inputs(NamedTuple):
@@ -30,52 +37,51 @@ class Heat(NamedTuple):
     weights: Tensor  # (rows, columns)
 
 
-class Proposals(NamedTuple):
-    """One photograph's, on the CPU."""
-
-    corners: Tensor  # (boxes, 4), as fractions, best first
-    scores: Tensor
-    heat: Heat | None
+def load_cropping_model(weights: str | Path | None) -> AesCrop | AnchoredAesCrop | Ranker:
+    kinds = [AesCrop, AnchoredAesCrop, Ranker]
+    return load_as(PACKAGED if weights is None else weights, kinds, "an AesCrop or a ranker")
 
 
-def load_cropping_model(weights: str | Path | None) -> AesCrop | Ranker:
-    return load_as(STARTER if weights is None else weights, [AesCrop, Ranker], "an AesCrop or a ranker")
+def needs_whole_photo(model: CroppingModel) -> bool:
+    """A model that reads saliency was trained on maps of photographs at their full size."""
+    return model.config.saliency_cells is not None
 
 
-def read_inputs(model: AesCrop | Ranker, source: Source, *, with_heat: bool) -> Inputs:
-    """`with_heat` adds a cheap saliency map for a model that cannot say what matters."""
-    side, prior = model.config.image_size, model.config.prior if isinstance(model, AesCrop) else None
-    if prior == "saliency":  # it was trained on maps of whole photographs
-        photo = read_photo(source)
-        return Inputs(photo.size, square_pixels(photo, side), spectral_saliency(photo))
-    photo, size = read_reduced(source, side)
-    wanted = with_heat and prior == "none"
-    saliency = spectral_saliency(photo.resize((_SALIENCY_SIDE, _SALIENCY_SIDE))) if wanted else None
-    return Inputs(size, square_pixels(photo, side), saliency)
+def prepare(model: CroppingModel, photo: Image.Image, size: tuple[int, int]) -> Inputs:
+    """`photo` is upright, in RGB, and may be a reduced copy of a photograph of that `size`."""
+    saliency = spectral_saliency(photo) if needs_whole_photo(model) else None
+    return Inputs(size, square_pixels(photo, model.config.image_size), saliency)
 
 
 @torch.inference_mode()
-def propose(model: AesCrop | Ranker, batch: list[Inputs], *, with_heat: bool) -> list[Proposals]:
+def crop_batch(
+    model: CroppingModel, batch: Sequence[Inputs], requests: Sequence[Request]
+) -> list[tuple[list[list[Crop]], Heat]]:
+    """For each photograph, its crops for each request, and the map that placed them."""
     device = next(model.parameters()).device
-    images = normalise(torch.stack([inputs.pixels for inputs in batch]).to(device))
-    if isinstance(model, Ranker):
-        corners, scores, maps = model(images, torch.tensor([inputs.size for inputs in batch], device=device))
-        label = "What the model would keep"
-    else:
-        given = [inputs.saliency for inputs in batch if inputs.saliency is not None]
-        prior, saliency = model.config.prior, torch.stack(given).to(device) if given else None
-        corners, scores = model(images, saliency if prior == "saliency" else None).ranked()
-        label = "No prior: saliency" if prior == "none" else f"Attention prior: {prior}"
-        if saliency is not None:
-            maps = _placing_weights(saliency[:, 0])
-        else:
-            maps = model.attention_prior(images, None, _PRIOR_GRID) if with_heat else None
-    if not (corners.isfinite().all() and scores.isfinite().all()):
+    given = [inputs.saliency for inputs in batch if inputs.saliency is not None]
+    corners, scores, importance = model.propose(
+        normalise(torch.stack([inputs.pixels for inputs in batch]).to(device)),
+        torch.tensor([inputs.size for inputs in batch], device=device),
+        torch.stack(given).to(device) if given else None,
+    )
+    maps = torch.stack([_salient_places(inputs) for inputs in batch]) if importance is None else importance
+    if not all(tensor.isfinite().all() for tensor in (corners, scores, maps)):
         raise ValueError("the model's boxes or scores are not finite: its weights are damaged")
-    heats = [None] * len(batch) if maps is None else [Heat(label, weights) for weights in maps.cpu()]
-    return list(map(Proposals, corners.cpu(), scores.cpu(), heats))
+    return [
+        (
+            [choose_crops(boxes, merits, weights, inputs.size, request) for request in requests],
+            Heat(model.importance_label, weights),
+        )
+        for inputs, boxes, merits, weights in zip(batch, corners.cpu(), scores.cpu(), maps.cpu(), strict=True)
+    ]
 
 
-def _placing_weights(saliency: Tensor) -> Tensor:
-    """Squared, so that a subject outweighs a busy background, and leaning to the top, where heads are."""
-    return saliency.square() * torch.linspace(1.6, 0.4, saliency.shape[1], device=saliency.device)[:, None]
+def _salient_places(inputs: Inputs) -> Tensor:
+    """Stands in for the map of a model that has none.
+
+    It is squared, so that a subject outweighs a busy background, and leans to the top, where heads are.
+    """
+    photo = Image.fromarray(inputs.pixels.numpy()).resize((_SALIENCY_SIDE, _SALIENCY_SIDE))
+    saliency = F.adaptive_avg_pool2d(spectral_saliency(photo).square(), _SALIENCY_CELLS)[0]
+    return saliency * torch.linspace(1.6, 0.4, _SALIENCY_CELLS)[:, None]

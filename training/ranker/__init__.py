@@ -1,1 +1,1 @@
-"""The starter model: a small VMamba that ranks candidate crops, distilled from pretrained encoders."""
+"""The ranker: a small VMamba that scores candidate crops, distilled from pretrained encoders."""

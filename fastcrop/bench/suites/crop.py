@@ -19,8 +19,8 @@ from fastcrop.bench.harness.photo_files import write_photos
 from fastcrop.training import Cropper
 from fastcrop.training.inference.cropper import CropResult
 from fastcrop.training.inference.pipeline import Failure, map_photos
-from fastcrop.training.inference.proposals import Inputs, load_cropping_model, propose
-from fastcrop.training.photos import square_pixels
+from fastcrop.training.inference.proposals import crop_batch, load_cropping_model, prepare
+from fastcrop.training.inference.request import Request
 
 TITLE = "fastcrop crop"
 _SIZE = (4032, 3024)  # a phone's
@@ -82,10 +82,8 @@ def _same_model(device: torch.device) -> Finder:
     model = load_cropping_model(None).to(device)
 
     def find(photo: Image.Image) -> Box:
-        inputs = Inputs(photo.size, square_pixels(photo, model.config.image_size), None)
-        (proposals,) = propose(model, [inputs], with_heat=False)
-        left, top, right, bottom = (proposals.corners[0] * torch.tensor(photo.size * 2)).long().tolist()
-        return left, top, right, bottom
+        ((((crop,),), _),) = crop_batch(model, [prepare(model, photo, photo.size)], [Request.parse()])
+        return crop.box
 
     return find
 

@@ -24,6 +24,7 @@ def test_accuracy_counts_hits_among_exactly_the_top_n():
         "acc_mean_5": sum(values[:4]) / 4,
         "acc_mean_10": sum(values[4:]) / 4,
         "acc_mean": sum(values) / 8,
+        "rater_score": (4 + 1) / 2,
     }
     assert figures == pytest.approx(expected | means)
     assert accuracies(torch.tensor([first]), pad_targets([rows]), "all")["acc_4_5"] == 75

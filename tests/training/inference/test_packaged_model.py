@@ -7,11 +7,11 @@ from PIL import Image, ImageDraw
 from fastcrop.cli import main
 from fastcrop.training import Cropper
 from fastcrop.training.aescrop.evaluation import evaluate_cropper
-from fastcrop.training.inference.proposals import STARTER
+from fastcrop.training.inference.proposals import PACKAGED
 
 
 def test_is_small():
-    assert STARTER.stat().st_size <= 10**7
+    assert PACKAGED.stat().st_size <= 10**7
 
 
 def test_narrow_crop_follows_the_subject():

@@ -8,18 +8,20 @@ from PIL import Image
 
 from fastcrop.cli import main
 from fastcrop.training import create_model, load_model, save_model
-from fastcrop.training.crops.answers import Answers, grid_boxes
+from fastcrop.training.crops.candidates import BoxSelector, grid_boxes
 from fastcrop.training.crops.ranking_loss import ranking_loss
 from fastcrop.training.crops.regions import CUES, RegionScorer, overlaps
+from fastcrop.training.crops.teacher import encoders
+from fastcrop.training.crops.teacher import recipe as teacher_recipe
+from fastcrop.training.crops.teacher.network import CHANNELS
+from fastcrop.training.crops.teacher.views import VIEW_DRAWS, Views
 from fastcrop.training.data.boxes import iou, mirrored
 from fastcrop.training.data.gaic import read_crops
-from fastcrop.training.ranker import encoders, recipe, teacher_recipe
+from fastcrop.training.ranker import recipe
 from fastcrop.training.ranker.network import RankerConfig
-from fastcrop.training.ranker.teacher import CHANNELS
-from fastcrop.training.ranker.views import VIEW_DRAWS, Views
-from tests.training.ranker_samples import TEACHER, TINY_RANKER, make_lessons, use_colour_encoders
 from tests.training.runs import contents, records, start
 from tests.training.samples import make_gaic
+from tests.training.teacher_samples import TEACHER, TINY_RANKER, make_gaic_and_teacher, use_colour_encoders
 
 
 def test_candidates_are_gaics_own(real_data):
@@ -30,10 +32,10 @@ def test_candidates_are_gaics_own(real_data):
 
 
 def test_answer_lies_between_neighbouring_good_candidates():
-    answers = Answers()
+    selector = BoxSelector()
     good = (torch.tensor([[left, top, 11, 11] for left, top in product((0, 1), (0, 1))]) + 0.5) / 12
-    scores = 3 * (iou(answers.candidates[:, None], good).amax(1) > 0.999) + torch.linspace(0, 0.1, 90)
-    corners, chances = answers(scores[None])
+    scores = 3 * (iou(selector.candidates[:, None], good).amax(1) > 0.999) + torch.linspace(0, 0.1, 90)
+    corners, chances = selector(scores[None])
     assert (iou(corners[0, 0], good) >= 0.9).all()
     assert torch.equal(chances, chances.sort(descending=True).values)
     assert 0 <= chances.min() < 0.9 < chances.max() <= 1
@@ -130,12 +132,12 @@ def test_teacher_learns_the_raters_order_and_the_ranker_learns_from_it(colours, 
     for labels in make_gaic(tmp_path, train=8, val=1).glob("annotations/*/*.txt"):  # raters who like sky
         boxes = [line.split()[:4] for line in labels.read_text().splitlines()]
         labels.write_text("".join(f"{' '.join(b)} {(80 - 4 * int(b[0]) - int(b[2])) / 8}\n" for b in boxes))
-    config, schedule = teacher_recipe.PRESETS["starter"]
+    config, schedule = teacher_recipe.PRESETS["default"]
     brief = {"epochs": 20, "warmup_steps": 0, "validate_every": 20}
     start(teacher_recipe.TeacherRecipe(tmp_path, config), tmp_path / "t", replace(schedule, **brief)).run()
     assert records(tmp_path / "t", "validation")[0]["validation"]["srcc"] > 0.8
 
-    schedule = replace(recipe.PRESETS["starter"].schedule, **brief)
+    schedule = replace(recipe.PRESETS["default"].schedule, **brief)
     learning = recipe.RankerRecipe(tmp_path, RankerConfig(**TINY_RANKER), tmp_path / "t/last.safetensors")
     start(learning, tmp_path / "r", schedule).run()
     cues = [record["cues"] for record in records(tmp_path / "r")]
@@ -145,8 +147,8 @@ def test_teacher_learns_the_raters_order_and_the_ranker_learns_from_it(colours, 
 
 
 def test_resuming_gives_the_very_same_files(colours, tmp_path):
-    make_lessons(tmp_path)
-    schedule = replace(recipe.PRESETS["starter"].schedule, epochs=2, batch_size=3)
+    make_gaic_and_teacher(tmp_path)
+    schedule = replace(recipe.PRESETS["default"].schedule, epochs=2, batch_size=3)
     learning = recipe.RankerRecipe(tmp_path, RankerConfig(**TINY_RANKER), tmp_path / TEACHER)
     start(learning, tmp_path / "whole", schedule).run()
     for limit in (1, 3, None):

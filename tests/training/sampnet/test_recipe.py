@@ -9,7 +9,7 @@ from fastcrop.cli import main
 from fastcrop.training import Scorer, create_model, load_model
 from fastcrop.training.backbones.resnet import ResNet18
 from fastcrop.training.data import cadb
-from fastcrop.training.inference.proposals import STARTER
+from fastcrop.training.inference.proposals import PACKAGED
 from fastcrop.training.sampnet import inputs
 from fastcrop.training.sampnet.loss import score_losses
 from fastcrop.training.sampnet.network import SAMPNetConfig
@@ -140,5 +140,5 @@ def test_the_stand_in_keeps_each_photograph_in_one_split_with_its_ratings(tmp_pa
 
 def test_a_vmamba_can_start_from_the_starter_models(root):
     config = PRESETS["small-vmamba"].config
-    backbone = ScoreRecipe(root, config, STARTER).build_model().backbone
-    torch.testing.assert_close(backbone.state_dict(), load_model(STARTER).backbone.state_dict())
+    backbone = ScoreRecipe(root, config, PACKAGED).build_model().backbone
+    torch.testing.assert_close(backbone.state_dict(), load_model(PACKAGED).backbone.state_dict())

@@ -18,10 +18,17 @@ from fastcrop.training.trainer import step
 from fastcrop.training.trainer.batches import Batches
 from fastcrop.training.trainer.options import configure
 from tests.training.aescrop_samples import make_coco, make_kupcp
-from tests.training.ranker_samples import TEACHER, TINY_RANKER, make_lessons, use_colour_encoders
 from tests.training.runs import SCHEDULE, Fit, LineConfig, contents, cropper, during_step, records, start
 from tests.training.samples import TINY_AESCROP, TINY_BACKBONE, make_gaic
 from tests.training.sampnet_samples import TINY_SAMPNET, make_cadb
+from tests.training.teacher_samples import (
+    TEACHER,
+    TINY_ANCHORED,
+    TINY_RANKER,
+    make_gaic_and_teacher,
+    use_colour_encoders,
+    use_red_detector,
+)
 from tests.training.trainer.graphs import Recording, graphed_on_the_cpu
 
 AVERAGED = replace(SCHEDULE, average_decay=0.9)
@@ -47,13 +54,18 @@ TASKS = {
     "composition": (make_kupcp, {"image_size": 24, "backbone": BACKBONE}),
     "detection": (make_detections, DETECTOR),
     "sampnet": (make_cadb, TINY_SAMPNET | {"backbone": "resnet18", "from_scratch": True}),
-    "teacher": (make_lessons, {}),
-    "ranker": (make_lessons, TINY_RANKER | {"teacher_weights": TEACHER}),
+    "teacher": (make_gaic_and_teacher, {}),
+    "ranker": (make_gaic_and_teacher, TINY_RANKER | {"teacher_weights": TEACHER}),
+    "distilled": (
+        make_gaic_and_teacher,
+        TINY_ANCHORED | {"teacher_weights": TEACHER, "face_detector": TEACHER},
+    ),
 }
 
 
 def start_registered(name, root, monkeypatch, *device, **speedups):
     use_colour_encoders(monkeypatch)
+    use_red_detector(monkeypatch)
     (make, flags), kind = TASKS[name], RECIPES[name]
     make(root)
     flags = {flag: root / value if value in (CLASSIFIER, TEACHER) else value for flag, value in flags.items()}

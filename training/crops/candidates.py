@@ -14,7 +14,7 @@ _DOUBT = 0.2  # in a standardised score
 _ROUNDING = 0.002  # of an IoU, since a crop's edges are whole pixels
 
 
-class Answers(nn.Module):
+class BoxSelector(nn.Module):
     """Ranks boxes by their chance of coinciding with one of the five best `candidates`.
 
     Neighbouring candidates score alike, so a box between several good ones is safer than any one of them.

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcrop.training.data.boxes import mirrored
+
 VIEW_DRAWS = 12
 _WHOLE_SHARE = 0.15
 _PATCHED_SHARE = 0.5
@@ -22,15 +24,23 @@ class Views(NamedTuple):
     patch_reach: Tensor
 
     @classmethod
-    def draw(cls, random: Tensor) -> Self:
-        """From (batch, VIEW_DRAWS) numbers, uniform in [0, 1)."""
-        whole, flipped, patched, zoom, stretch, shift, centre, reach = random.split([1] * 4 + [2] * 4, dim=1)
+    def draw(cls, random: Tensor, zooms: tuple[float, float] = (0.45, 1.25), stretch: float = 0.2) -> Self:
+        """From (batch, VIEW_DRAWS) numbers, uniform in [0, 1).
+
+        A view's side is within `zooms` of the photograph's, less up to `stretch` along each axis.
+        """
+        whole, flipped, patched, zoom, squeeze, shift, centre, reach = random.split([1] * 4 + [2] * 4, dim=1)
         whole = whole < _WHOLE_SHARE
-        scale = torch.where(whole, 1, (0.45 + 0.8 * zoom) * (0.8 + 0.2 * stretch))
+        side = zooms[0] + (zooms[1] - zooms[0]) * zoom
+        scale = torch.where(whole, 1, side * (1 - stretch + stretch * squeeze))
         # Past the photograph's border lies its reflection: that takes subjects to a view's edges.
         shift = ((1 - scale).clamp(min=0) + 0.3) * (2 * shift - 1) * ~whole
         reach = (0.3 + 0.4 * reach) * ((patched < _PATCHED_SHARE) & ~whole)
         return cls(whole[:, 0], flipped[:, 0] < 0.5, scale, shift, (1 - reach) * (2 * centre - 1), reach)
+
+    def flip(self, corners: Tensor) -> Tensor:
+        """(batch, boxes, 4) corners, mirrored where the view is."""
+        return torch.where(self.flipped[:, None, None], mirrored(corners), corners)
 
     def of(self, maps: Tensor, side: int) -> Tensor:
         """(batch, H, W, channels) of any resolution becomes (batch, side, side, channels)."""

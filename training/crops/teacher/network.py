@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastcrop.training.crops.answers import Answers
-from fastcrop.training.crops.regions import RegionScorer, cue_head, importance, overlaps, shape_head, shapes
+from fastcrop.training.crops.candidates import BoxSelector
+from fastcrop.training.crops.regions import RegionScorer, cue_head, importance, kept_share, shape_head, shapes
 
 CHANNELS = {"dinov2": 384, "resnet": 128 + 256 + 512}
 _PER_ENCODER = 64
@@ -36,7 +36,7 @@ class Teacher(nn.Module):
         self.to_cues = cue_head(COMPONENTS)
         self.scorer = RegionScorer()
         self.kept_gain, self.kept_shape = nn.Parameter(torch.tensor(5.0)), shape_head(1)
-        self.answers = Answers()
+        self.selector = BoxSelector()
 
     @torch.no_grad()
     def fit_projections(self, maps: Mapping[str, Tensor]) -> None:
@@ -53,10 +53,5 @@ class Teacher(nn.Module):
 
     def score_by_importance(self, cues: Tensor, corners: Tensor, size: Tensor) -> Tensor:
         """A cruder score, from the share of the importance that a box keeps. Fitting it shapes that map."""
-        weights = importance(cues)
-        _, rows, columns = weights.shape
-        left, top, right, bottom = corners.unbind(-1)
-        kept = (rows * overlaps(top, bottom, rows) @ weights * columns * overlaps(left, right, columns)).sum(
-            2
-        )
+        kept = kept_share(importance(cues), corners)
         return self.kept_gain * (kept - 0.8) + self.kept_shape(shapes(corners, size))[..., 0]

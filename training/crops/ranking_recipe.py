@@ -1,4 +1,4 @@
-"""What the teacher's and the ranker's recipes share: validating a model that scores any box."""
+"""What the teacher's and its students' recipes share: validating a model that scores any box."""
 
 from abc import abstractmethod
 from statistics import fmean
@@ -23,10 +23,10 @@ class RankingRecipe(GaicRecipe):
 
     def predict(self, model: Any, batch: Batch) -> Batch:
         """The ranked "corners", and the model's scores for the crops that were "rated"."""
-        candidates = model.answers.candidates.expand(len(batch["size"]), -1, -1)
+        candidates = model.selector.candidates.expand(len(batch["size"]), -1, -1)
         scores = self.score(model, batch, torch.cat([candidates, batch["corners"]], dim=1))
         own, rated = scores.tensor_split([candidates.shape[1]], dim=1)
-        return {"corners": model.answers(own)[0][:, :MOST_RETURNED], "rated": rated}
+        return {"corners": model.selector(own)[0][:, :MOST_RETURNED], "rated": rated}
 
     def figures(self, predictions: Batch, data: Split) -> Figures:
         """Adds "srcc": the rank correlation of a photograph's crops with their raters', on average."""

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from fastcrop.ops.autocast import without_autocast
-from fastcrop.training.crops.ranking_loss import ranking_loss, standardised
+from fastcrop.training.crops.ranking_loss import ranking_loss, standardised, weighted_losses
+from fastcrop.training.crops.ranking_recipe import RankingRecipe
+from fastcrop.training.crops.teacher.encoders import encoded_photos
+from fastcrop.training.crops.teacher.network import COMPONENTS, Teacher, TeacherConfig
 from fastcrop.training.data.boxes import mirrored
 from fastcrop.training.data.cache import Photos
-from fastcrop.training.ranker.encoders import encoded_photos
-from fastcrop.training.ranker.ranking_recipe import RankingRecipe
-from fastcrop.training.ranker.teacher import COMPONENTS, Teacher, TeacherConfig
 from fastcrop.training.recipe import Batch, Preset
 from fastcrop.training.schedule import Schedule
 
 PRESETS = {
-    "starter": Preset(
+    "default": Preset(
         "the packaged model's teacher",
         TeacherConfig(),
         Schedule(
@@ -41,7 +41,7 @@ class TeacherRecipe(RankingRecipe):
     config: TeacherConfig
 
     draws = 1 + COMPONENTS
-    summary = "Train the ranker's teacher on GAIC: a head on DINOv2 and ResNet-18, which it downloads."
+    summary = "Train the small croppers' teacher on GAIC: a head on DINOv2 and ResNet-18, which it downloads."
     presets = PRESETS
 
     def build_model(self) -> Teacher:
@@ -62,11 +62,11 @@ class TeacherRecipe(RankingRecipe):
             cues = model.to_cues(torch.where(flipped[:, None, None, None], components.flip(2), components))
             corners = torch.where(flipped[:, None, None], mirrored(batch["corners"]), batch["corners"])
             wanted = standardised(batch["scores"])
-            ranking, importance = (
-                ranking_loss(scorer(cues, corners, batch["size"]), wanted).sum() / batch["examples"]
-                for scorer in (model.scorer, model.score_by_importance)
-            )
-        return {"loss": ranking + 0.5 * importance, "ranking": ranking, "importance": importance}
+            terms = {
+                "ranking": ranking_loss(model.scorer(cues, corners, batch["size"]), wanted),
+                "importance": ranking_loss(model.score_by_importance(cues, corners, batch["size"]), wanted),
+            }
+        return weighted_losses(terms, {"ranking": 1.0, "importance": 0.5}, batch["examples"])
 
     def score(self, model: Any, batch: Batch, corners: Tensor) -> Tensor:
         with without_autocast(corners.device):
