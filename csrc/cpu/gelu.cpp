@@ -1,0 +1,57 @@
+// A bias and GELU, in one pass over each row.
+#include "parallel.h"
+#include "rows.h"
+
+namespace fastcrop {
+namespace {
+
+// Mirrored in fastcrop/ops/gelu/cpu.py.
+struct Problem {
+  int64_t rows, width, workers;
+  const float *x, *bias;
+  float* y;
+  const float* dy;
+  float* dx;
+  float* d_bias;  // (workers, width), zeroed
+};
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8.
+FASTCROP_INLINE Activation gelu(const Block& z) {
+  constexpr float kFar = 13.0f;  // where the density nears the least float
+  const Block distance = at_most(abs(z), kFar);
+  const Block density = exp2_of_product<Block>(distance * (-0.5f * kLog2E), distance) * 0.398942280f;
+  const Block t = Block(1.0f) / (distance * 0.2316419f + 1.0f);
+  const Block tail =
+      density * t * polynomial(t, {0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f});
+  const Block below = where_positive(z, Block(1.0f) - tail, tail);
+  return {z * below, below + z * density};
+}
+
+}  // namespace
+
+FASTCROP_EXPORT int gelu_forward(const Problem* problem) {
+  return run_workers(problem->workers, [&](int worker) {
+    const Problem p = *problem;  // a copy, which no store can alias
+    for_each_item(worker, p.workers, p.rows, [&](int64_t row) {
+      const int64_t start = row * p.width;
+      for_each_block(p.width,
+                     [&](auto at) { at.store(p.y + start, gelu(at.load(p.x + start) + at.load(p.bias)).value); });
+    });
+  });
+}
+
+FASTCROP_EXPORT int gelu_backward(const Problem* problem) {
+  return run_workers(problem->workers, [&](int worker) {
+    const Problem p = *problem;
+    for_each_item(worker, p.workers, p.rows, [&](int64_t row) {
+      const int64_t start = row * p.width;
+      for_each_block(p.width, [&](auto at) {
+        const Block dx = at.load(p.dy + start) * gelu(at.load(p.x + start) + at.load(p.bias)).slope;
+        at.store(p.dx + start, dx);
+        add_to(p.d_bias + worker * p.width, at, dx);
+      });
+    });
+  });
+}
+
+}  // namespace fastcrop

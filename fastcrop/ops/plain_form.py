@@ -1,0 +1,32 @@
+"""When a fused layer's function is better left to PyTorch's own operators.
+
+Unlike the scans, these functions have a short form in plain PyTorch, which exporters know, compilers can
+fuse with its neighbours, and every device runs at a fair speed.
+"""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcrop.ops.backends import requested_backend
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def has_kernel(x: Tensor) -> bool:
+    return x.dtype != torch.float64 and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
+
+
+def takes_plain_form(x: Tensor, backend: str | None) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    backend = requested_backend(backend)
+    return not has_kernel(x) if backend is None else backend in ("cuda", "reference")
+
+
+def widened(x: Tensor, *others: Tensor | None) -> list[Any]:
+    """In x's dtype, but at least float32."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return [None if tensor is None else tensor.to(dtype) for tensor in (x, *others)]
