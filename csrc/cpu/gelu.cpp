@@ -24,7 +24,8 @@ FASTCROP_INLINE Activation gelu(const Block& z) {
   const Block tail =
       density * t * polynomial(t, {0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f});
   const Block below = where_positive(z, Block(1.0f) - tail, tail);
-  return {z * below, below + z * density};
+  const Block near = at_least(z, -kFar);  // or a huge z would make much of a negligible tail
+  return {near * below, below + at_most(near, kFar) * density};
 }
 
 }  // namespace

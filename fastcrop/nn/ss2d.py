@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from fastcrop.nn.channels_last import Conv2d, Linear, numbered
-from fastcrop.ops.autocast import without_autocast
+from fastcrop.nn.fusion import convolve_and_activate, is_plain, is_plain_norm, normalise_in_float32
 from fastcrop.ops.backends import check_backend
 from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.norm import norm
 from fastcrop.ops.ss2d import ss2d
 
 # The base types and "_no32" only pick among VMamba's kernels and precisions.
@@ -27,7 +27,7 @@ class SS2D(nn.Module):
 
     The arguments, initial values and state dict are VMamba's. Maps are (batch, H, W, d_model), or
     (batch, d_model, H, W) with `channel_first`; the work is done channels-last either way.
-    `backend` is passed to `fastcrop.ss2d`.
+    `backend` is passed to `fastcrop.ss2d` and the fused operators around it.
     """
 
     def __init__(
@@ -126,26 +126,27 @@ class SS2D(nn.Module):
 
     def _mix(self, x: Tensor) -> Tensor:
         x = self.in_proj(x)
-        if self.gated:
-            x, z = x.chunk(2, dim=-1)
-        x = self.act(self.conv2d(x))
-        core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
-        y = ss2d(x, *core, backend=self.backend)
-        y = self.out_norm(y) if y.dtype == x.dtype else normalise_in_float32(self.out_norm, y)
-        y = self.out_act(y.to(x.dtype))
-        if self.gated:
-            y = y * (self.act(z) if self.gate_is_activated else z)
+        x, z = x.chunk(2, dim=-1) if self.gated else (x, None)
+        x = convolve_and_activate(self.conv2d, self.act, x, self.backend)
+        silu = self.gate_is_activated
+        gates_in_norm = is_plain(self.out_act, nn.Identity) and (not silu or is_plain(self.act, nn.SiLU))
+        y = self.out_act(self._scan_and_normalise(x, z if gates_in_norm else None))
+        if z is not None and not gates_in_norm:
+            y = y * (self.act(z) if silu else z)
         return self.dropout(self.out_proj(y))
+
+    def _scan_and_normalise(self, x: Tensor, gate: Tensor | None) -> Tensor:
+        core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
+        layer, silu, backend = self.out_norm, self.gate_is_activated, self.backend
+        y = ss2d(x, *core, backend=backend)
+        if is_plain_norm(layer):
+            options = {"gate": gate, "silu": silu, "eps": layer.eps, "dtype": x.dtype, "backend": backend}
+            return norm(y, layer.weight, layer.bias, **options)
+        y = (layer(y) if y.dtype == x.dtype else normalise_in_float32(layer, y)).to(x.dtype)
+        return y if gate is None else y * (self.act(gate) if silu else gate)
 
     def extra_repr(self) -> str:
         return f"d_state={self.d_state}, dt_rank={self.dt_rank}, forward_type={self.forward_type!r}"
-
-
-def normalise_in_float32(norm: nn.Module, y: Tensor) -> Tensor:
-    """A float16 map's sum can pass 65,504, so the norm's weights are widened to meet it."""
-    weights = {name: weight.float() for name, weight in norm.named_parameters()}
-    with without_autocast(y.device):
-        return functional_call(norm, weights, (y,))
 
 
 def _parse_forward_type(forward_type: str) -> re.Match[str]:

@@ -4,7 +4,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastcrop.nn.channels_last import Conv2d, Linear, numbered
+from fastcrop.nn.fusion import add, add_and_normalise, is_plain, normalise, run_mlp
 from fastcrop.nn.ss2d import SS2D
+from fastcrop.ops.autocast import is_autocast_enabled
 from fastcrop.ops.checks import check_tensor
 
 
@@ -95,14 +97,18 @@ class EncoderConfig:
 
 
 class VMamba(nn.Module):
-    """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels)."""
+    """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels).
+
+    Under autocast the blocks add their branches up in float32, unless `residual_in_fp32` is set to False.
+    """
 
     architecture = "vmamba"
     default_config = VMambaConfig()
+    residual_in_fp32 = True
 
     def __init__(self, config: VMambaConfig, *, backend: str | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.backend = config, backend
         self.patch_embed = _stem(config)
         rates = torch.linspace(0, config.drop_path_rate, sum(config.depths), device="cpu")
         self.layers = nn.ModuleList(
@@ -119,7 +125,8 @@ class VMamba(nn.Module):
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Each stage's output, at strides 4, 8, 16 and so on."""
         check_tensor("images", images, ("batch", 3, "H", "W"))
-        x = self.patch_embed(images.permute(0, 2, 3, 1).contiguous())
+        dtype = _wide_dtype(images) if self.residual_in_fp32 else None
+        x = _resample(self.patch_embed, images.permute(0, 2, 3, 1).contiguous(), dtype, self.backend)
         maps = []
         for stage in self.layers:
             features, x = stage(x)
@@ -128,7 +135,8 @@ class VMamba(nn.Module):
 
     def forward_features(self, images: Tensor) -> Tensor:
         """The last map after the final norm: what the head averages."""
-        return self.classifier.norm(self.feature_maps(images)[-1])
+        x = self.feature_maps(images)[-1]
+        return normalise(self.classifier.norm, x, _wide_dtype(x), self.backend)
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits, or the averaged features if there is no head."""
@@ -168,28 +176,66 @@ def _halving(inputs: int, outputs: int) -> nn.Module:
     return Conv2d(inputs, outputs, 3, stride=2, padding=1)
 
 
+def _wide_dtype(x: Tensor) -> torch.dtype:
+    """What a GPU's LayerNorm returns for x."""
+    return torch.promote_types(x.dtype, torch.float32) if is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _resample(layers: nn.Module, x: Tensor, dtype: torch.dtype | None, backend: str | None) -> Tensor:
+    """layers(x). A last norm starts a residual stream, which it writes in `dtype`."""
+    if not is_plain(layers, nn.Sequential):
+        return layers(x)
+    for count, layer in enumerate(layers, 1):
+        x = normalise(layer, x, dtype if count == len(layers) else None, backend)
+    return x
+
+
+class _Stream(NamedTuple):
+    """A residual stream whose latest branch is yet to be added, which the next norm does as it reads."""
+
+    x: Tensor
+    branch: Tensor | None = None
+    scale: Tensor | None = None  # of each image's branch
+
+    def total(self) -> Tensor:
+        return self.x if self.branch is None else add(self.x, self.branch, self.scale)
+
+    def normalised(self, norm: nn.Module, backend: str | None) -> tuple[Tensor, Tensor]:
+        """The norm of the total, and the total."""
+        if self.branch is None:
+            return normalise(norm, self.x, None, backend), self.x
+        return add_and_normalise(norm, self.x, self.branch, self.scale, backend)
+
+
 class _Stage(nn.Module):
     def __init__(self, config: VMambaConfig, width: int, rates: list[float], backend: str | None) -> None:
         super().__init__()
+        self.backend = backend
         self.blocks = nn.Sequential(*(_Block(config, width, rate, backend) for rate in rates))
         self.downsample: nn.Module
         if width == config.widths[-1]:
             self.downsample = nn.Identity()
         elif config.patch_merging:
-            self.downsample = _PatchMerging(width)
+            self.downsample = _PatchMerging(width, backend)
         else:
             self.downsample = numbered({1: _halving(width, 2 * width), 3: nn.LayerNorm(2 * width)})
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """This stage's map, and the next stage's input."""
-        x = self.blocks(x)
-        return x, self.downsample(x)
+        if is_plain(self.blocks, nn.Sequential):
+            stream = _Stream(x)
+            for block in self.blocks:
+                stream = block.extend(stream) if is_plain(block, _Block) else _Stream(block(stream.total()))
+            x = stream.total()
+        else:
+            x = self.blocks(x)
+        return x, _resample(self.downsample, x, x.dtype, self.backend)
 
 
 class _Block(nn.Module):
     def __init__(self, config: VMambaConfig, width: int, drop_rate: float, backend: str | None) -> None:
         super().__init__()
-        self.drop_rate = drop_rate
+        self.drop_rate, self.backend = drop_rate, backend
         self.norm = nn.LayerNorm(width)
         self.op = SS2D(
             width,
@@ -206,26 +252,34 @@ class _Block(nn.Module):
             self.mlp = nn.Sequential(layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._add(x, self.op(self.norm(x)))
-        return x if self.mlp is None else self._add(x, self.mlp(self.norm2(x)))
+        return self.extend(_Stream(x)).total()
 
-    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
-        """The residual sum, with stochastic depth: in training, some images skip the branch."""
-        if not self.training or self.drop_rate == 0:
-            return x + branch
-        return torch.addcmul(x, branch, F.dropout(x.new_ones(x.shape[0], 1, 1, 1), self.drop_rate))
+    def extend(self, stream: _Stream) -> _Stream:
+        y, x = stream.normalised(self.norm, self.backend)
+        stream = self._branch(x, self.op(y))
+        if self.mlp is None:
+            return stream
+        y, x = stream.normalised(self.norm2, self.backend)
+        return self._branch(x, run_mlp(self.mlp, y, self.backend))
+
+    def _branch(self, x: Tensor, branch: Tensor) -> _Stream:
+        """With stochastic depth: in training, some images skip the branch."""
+        drops = self.training and self.drop_rate > 0
+        return _Stream(x, branch, F.dropout(x.new_ones(x.shape[0]), self.drop_rate) if drops else None)
 
 
 class _PatchMerging(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, backend: str | None) -> None:
         super().__init__()
+        self.backend = backend
         self.reduction = Linear(4 * width, 2 * width, bias=False)
         self.norm = nn.LayerNorm(4 * width)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1] % 2 or x.shape[2] % 2:
             x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
-        return self.reduction(self.norm(rearrange(x, "b (h i) (w j) c -> b h w (j i c)", i=2, j=2)))
+        x = rearrange(x, "b (h i) (w j) c -> b h w (j i c)", i=2, j=2)
+        return self.reduction(normalise(self.norm, x, None, self.backend))
 
 
 class _Classifier(nn.Module):

@@ -127,7 +127,16 @@ def convolve(
             corner_ptr = x_ptr + sample * batch_stride + channel.to(tl.int64) * channel_stride + column - LEFT
             offsets, step = (sample * channels + channel) * width + column, 1
         window = _load_window(
-            corner_ptr, line * pitch, step, top - ABOVE, column - LEFT, height, width, live, ROWS + DOWN - 1, ACROSS
+            corner_ptr,
+            line * pitch,
+            step,
+            top - ABOVE,
+            column - LEFT,
+            height,
+            width,
+            live,
+            ROWS + DOWN - 1,
+            ACROSS,
         )
         if dy_ptr is not None:
             dy = _load_window(dy_ptr + offsets, line * channels, 0, top, column, height, width, live, ROWS, 1)
@@ -148,7 +157,9 @@ def convolve(
     if dy_ptr is not None:
         partials_ptr += program.to(tl.int64) * channels * (TAPS + 1)
         for tap in tl.static_range(TAPS):
-            tl.store(partials_ptr + channel * TAPS + tap, tl.sum(d_filters[tap], 0, keep_dims=True), is_channel)
+            tl.store(
+                partials_ptr + channel * TAPS + tap, tl.sum(d_filters[tap], 0, keep_dims=True), is_channel
+            )
         tl.store(partials_ptr + channels * TAPS + channel, tl.sum(d_bias, 0, keep_dims=True), is_channel)
 
 

@@ -16,7 +16,7 @@ from fastcrop.ops.registration import register_operator
 
 backends = Backends(
     "depthwise_conv",
-    triton="fastcrop.triton_kernels.convolution.launch",
+    triton="fastcrop.ops.convolution.triton",
     cpu="fastcrop.ops.convolution.cpu",
     reference="fastcrop.ops.convolution.reference",
 )

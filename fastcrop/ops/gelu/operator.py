@@ -16,7 +16,7 @@ backends = Backends("bias_gelu", cpu="fastcrop.ops.gelu.cpu", reference="fastcro
 
 def has_gelu_kernel(x: Tensor, backend: str | None = None) -> bool:
     plain = takes_plain_form(x, backend) or requested_backend(backend) == "triton"
-    return not plain and x.is_cpu and x.dtype == torch.float32
+    return not plain and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def bias_gelu(x: Tensor, bias: Tensor, *, backend: str | None = None) -> Tensor:
@@ -68,5 +68,9 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return *_backward_operator(x, dy, bias, ctx.backend), None
 
 
-_operator = register_operator("bias_gelu", _forward, _empty_output, _save, _differentiate, check=_check_forward)
-_backward_operator = register_operator("bias_gelu_backward", _backward, _empty_gradients, check=_check_backward)
+_operator = register_operator(
+    "bias_gelu", _forward, _empty_output, _save, _differentiate, check=_check_forward
+)
+_backward_operator = register_operator(
+    "bias_gelu_backward", _backward, _empty_gradients, check=_check_backward
+)

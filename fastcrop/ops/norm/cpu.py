@@ -22,7 +22,7 @@ Problem = struct(
 def _describe(x: Tensor, gate: Tensor | None, **tensors: Tensor | None) -> dict[str, Any]:
     rows = x.numel() // x.shape[-1]
     gate, pitch = (None, 0) if gate is None else evenly_spaced_rows(gate.float())
-    sizes = {"rows": rows, "width": x.shape[-1], "rows_per_sample": rows // x.shape[0], "gate_pitch": pitch}
+    sizes = {"rows": rows, "width": x.shape[-1], "rows_per_sample": rows // len(x), "gate_pitch": pitch}
     return {**sizes, "workers": count_workers(x), "gate": gate, **dense_floats(x=x, **tensors)}
 
 

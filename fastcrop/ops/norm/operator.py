@@ -16,7 +16,7 @@ from fastcrop.ops.registration import register_operator
 
 backends = Backends(
     "norm",
-    triton="fastcrop.triton_kernels.norm.launch",
+    triton="fastcrop.ops.norm.triton",
     cpu="fastcrop.ops.norm.cpu",
     reference="fastcrop.ops.norm.reference",
 )

@@ -1,0 +1,116 @@
+"""Running neighbouring modules as one fused operator, wherever nothing could tell the difference.
+
+Each function takes the modules themselves, and looks at them on every call. One that has a hook, or was
+wrapped, parametrised or replaced, is called as usual, so adapters, pruning and observers keep working.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.modules import module as every_module
+
+from fastcrop.nn.channels_last import Conv2d, Linear
+from fastcrop.ops.autocast import without_autocast
+from fastcrop.ops.convolution import depthwise_conv2d
+from fastcrop.ops.gelu import bias_gelu, has_gelu_kernel
+from fastcrop.ops.norm import add_norm, norm
+
+Kind = TypeVar("Kind", bound=nn.Module)
+Layer = Callable[[Tensor], Tensor]
+
+
+def is_plain(module: object, *kinds: type[Kind]) -> TypeGuard[Kind]:
+    """Whether calling `module` would run the `forward` of one of these classes, and nothing else."""
+    if type(module) not in kinds:
+        return False
+    assert isinstance(module, nn.Module)
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain_norm(module: object) -> TypeGuard[nn.LayerNorm]:
+    return is_plain(module, nn.LayerNorm) and len(module.normalized_shape) == 1
+
+
+def is_plain_depthwise(module: object, kind: type[nn.Conv2d] = nn.Conv2d) -> TypeGuard[nn.Conv2d]:
+    """Whether `depthwise_conv2d` computes it, layout aside."""
+    return (
+        is_plain(module, kind)
+        and module.groups == module.in_channels == module.out_channels
+        and (module.kernel_size, module.padding_mode) == ((3, 3), "zeros")
+        and module.stride == module.padding == module.dilation == (1, 1)
+    )
+
+
+def convolve_and_activate(conv: Layer, act: Layer, x: Tensor, backend: str | None = None) -> Tensor:
+    """act(conv(x)), for modules that take channels-last maps."""
+    if not is_plain_depthwise(conv, Conv2d):
+        return act(conv(x))
+    silu = is_plain(act, nn.SiLU)
+    y = depthwise_conv2d(x, conv.weight, conv.bias, silu=silu, backend=backend)
+    return y if silu else act(y)
+
+
+def normalise(
+    layer: Layer, x: Tensor, dtype: torch.dtype | None = None, backend: str | None = None
+) -> Tensor:
+    """layer(x). A LayerNorm writes `dtype`: by default autocast's, as the next product wants, or else x's."""
+    if not is_plain_norm(layer):
+        return layer(x)
+    return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
+
+
+def add_and_normalise(
+    layer: Layer, residual: Tensor, branch: Tensor, scale: Tensor | None, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The layer's output for `residual + scale * branch`, and that sum."""
+    if not is_plain_norm(layer) or branch.shape != residual.shape:
+        total = add(residual, branch, scale)
+        return layer(total), total
+    return add_norm(branch, residual, layer.weight, layer.bias, scale=scale, eps=layer.eps, backend=backend)
+
+
+def add(residual: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+    """`residual + scale * branch` in one pass, with one scale for each sample of a batch of maps."""
+    return residual + branch if scale is None else torch.addcmul(residual, branch, scale.view(-1, 1, 1, 1))
+
+
+def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:
+    """mlp(x), where that may be a sequence of a linear layer, GELU and one more layer."""
+    if has_gelu_kernel(x, backend) and is_plain(mlp, nn.Sequential) and len(mlp) == 3:
+        first, act, last = mlp
+        is_gelu = is_plain(act, nn.GELU) and act.approximate == "none"
+        if is_gelu and is_plain(first, Linear, nn.Linear) and first.bias is not None:
+            return last(bias_gelu(F.linear(x, first.weight), first.bias, backend=backend))
+    return mlp(x)
+
+
+def normalise_in_float32(layer: nn.Module, y: Tensor) -> Tensor:
+    """A float16 map's sum can pass 65,504, so the norm's weights are widened to meet it."""
+    weights = {
+        f"{prefix}.{name}".lstrip("."): weight.float()
+        for prefix, module in layer.named_modules()
+        for name, weight in _own_weights(module).items()
+        if weight is not None
+    }
+    with without_autocast(y.device):
+        return functional_call(layer, weights, (y,), tie_weights=False)
+
+
+def _own_weights(module: nn.Module) -> dict[str, Any]:
+    """A DataParallel replica lists no parameters, and keeps its copies of them as attributes."""
+    return module.__dict__.get("_former_parameters", module._parameters)
