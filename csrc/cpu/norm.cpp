@@ -63,6 +63,7 @@ void forward(const Problem& p, int64_t row) {
     });
     x = p.sum + start;
   }
+  if (!p.y) return;
   const Moments m = moments(p, x);
   for_each_block(p.width, [&](auto at) {
     const Block y = affine(p, at, m.standardise(at.load(x)));

@@ -5,7 +5,7 @@ wrapped, parametrised or replaced, is called as usual, so adapters, pruning and 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from fastcrop.nn.channels_last import Conv2d, Linear
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.convolution import depthwise_conv2d
 from fastcrop.ops.gelu import bias_gelu, has_gelu_kernel
-from fastcrop.ops.norm import add_norm, norm
+from fastcrop.ops.norm import add_branch, add_norm, norm
 
 Kind = TypeVar("Kind", bound=nn.Module)
 Layer = Callable[[Tensor], Tensor]
@@ -74,19 +74,25 @@ def normalise(
     return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
 
 
-def add_and_normalise(
-    layer: Layer, residual: Tensor, branch: Tensor, scale: Tensor | None, backend: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """The layer's output for `residual + scale * branch`, and that sum."""
-    if not is_plain_norm(layer) or branch.shape != residual.shape:
-        total = add(residual, branch, scale)
-        return layer(total), total
-    return add_norm(branch, residual, layer.weight, layer.bias, scale=scale, eps=layer.eps, backend=backend)
+class Stream(NamedTuple):
+    """A residual stream whose latest branch is yet to be added, which the next norm does as it reads."""
 
+    x: Tensor
+    branch: Tensor | None = None
+    scale: Tensor | None = None  # of each sample's branch
 
-def add(residual: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-    """`residual + scale * branch` in one pass, with one scale for each sample of a batch of maps."""
-    return residual + branch if scale is None else torch.addcmul(residual, branch, scale.view(-1, 1, 1, 1))
+    def total(self, dtype: torch.dtype, backend: str | None = None) -> Tensor:
+        return self.x if self.branch is None else add_branch(self.branch, self.x, self.scale, dtype, backend)
+
+    def normalised(
+        self, layer: Layer, dtype: torch.dtype, backend: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """layer(total), and the total in `dtype`."""
+        if self.branch is None or not is_plain_norm(layer):
+            total = self.total(dtype, backend)
+            return normalise(layer, total, None, backend), total
+        options = {"scale": self.scale, "eps": layer.eps, "residual_dtype": dtype, "backend": backend}
+        return add_norm(self.branch, self.x, layer.weight, layer.bias, **options)
 
 
 def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:

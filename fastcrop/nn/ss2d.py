@@ -12,7 +12,8 @@ from fastcrop.nn.fusion import convolve_and_activate, is_plain, is_plain_norm, n
 from fastcrop.ops.backends import check_backend
 from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.norm import norm
-from fastcrop.ops.ss2d import ss2d
+from fastcrop.ops.plain_form import takes_plain_form
+from fastcrop.ops.ss2d import ss2d, ss2d_planes
 
 # The base types and "_no32" only pick among VMamba's kernels and precisions.
 _FORWARD_TYPE = re.compile(
@@ -138,10 +139,12 @@ class SS2D(nn.Module):
     def _scan_and_normalise(self, x: Tensor, gate: Tensor | None) -> Tensor:
         core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
         layer, silu, backend = self.out_norm, self.gate_is_activated, self.backend
-        y = ss2d(x, *core, backend=backend)
         if is_plain_norm(layer):
-            options = {"gate": gate, "silu": silu, "eps": layer.eps, "dtype": x.dtype, "backend": backend}
-            return norm(y, layer.weight, layer.bias, **options)
+            merge = not x.is_cpu and not takes_plain_form(x, backend)  # only Triton leaves planes to add up
+            y = (ss2d_planes if merge else ss2d)(x, *core, backend=backend)
+            options = {"gate": gate, "silu": silu, "merge": merge, "eps": layer.eps, "dtype": x.dtype}
+            return norm(y, layer.weight, layer.bias, **options, backend=backend)
+        y = ss2d(x, *core, backend=backend)
         y = (layer(y) if y.dtype == x.dtype else normalise_in_float32(layer, y)).to(x.dtype)
         return y if gate is None else y * (self.act(gate) if silu else gate)
 

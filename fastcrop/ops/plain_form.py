@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcrop.ops.autocast import is_autocast_enabled
 from fastcrop.ops.backends import requested_backend
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -24,6 +25,12 @@ def takes_plain_form(x: Tensor, backend: str | None) -> bool:
         return True
     backend = requested_backend(backend)
     return not has_kernel(x) if backend is None else backend in ("cuda", "reference")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would read x."""
+    follows = x.dtype != torch.float64 and is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if follows else x.dtype
 
 
 def widened(x: Tensor, *others: Tensor | None) -> list[Any]:

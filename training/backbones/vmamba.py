@@ -4,7 +4,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastcrop.nn.channels_last import Conv2d, Linear, numbered
-from fastcrop.nn.fusion import add, add_and_normalise, is_plain, normalise, run_mlp
+from fastcrop.nn.fusion import Stream, is_plain, normalise, run_mlp
 from fastcrop.nn.ss2d import SS2D
 from fastcrop.ops.autocast import is_autocast_enabled
 from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.plain_form import autocast_dtype
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class VMambaConfig:
     patch_merging: bool = False  # Swin's stem and merging, in place of overlapping convolutions
     drop_path_rate: float = 0.2
     num_classes: int = 1000  # 0 leaves the head out
+    residual_in_fp32: bool = True  # under autocast; otherwise the blocks add their branches up in 16 bits
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "depths", tuple(self.depths))  # JSON gives a list
@@ -97,14 +99,10 @@ class EncoderConfig:
 
 
 class VMamba(nn.Module):
-    """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels).
-
-    Under autocast the blocks add their branches up in float32, unless `residual_in_fp32` is set to False.
-    """
+    """Takes normalised images, (batch, 3, H, W). Its maps are (batch, h, w, channels)."""
 
     architecture = "vmamba"
     default_config = VMambaConfig()
-    residual_in_fp32 = True
 
     def __init__(self, config: VMambaConfig, *, backend: str | None = None) -> None:
         super().__init__()
@@ -124,10 +122,7 @@ class VMamba(nn.Module):
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Each stage's output, at strides 4, 8, 16 and so on."""
-        check_tensor("images", images, ("batch", 3, "H", "W"))
-        dtype = _wide_dtype(images) if self.residual_in_fp32 else None
-        x = _resample(self.patch_embed, images.permute(0, 2, 3, 1).contiguous(), dtype, self.backend)
-        maps = []
+        x, maps = self._embed(images), []
         for stage in self.layers:
             features, x = stage(x)
             maps.append(features)
@@ -135,12 +130,19 @@ class VMamba(nn.Module):
 
     def forward_features(self, images: Tensor) -> Tensor:
         """The last map after the final norm: what the head averages."""
-        x = self.feature_maps(images)[-1]
+        x = self._embed(images)
+        for stage in self.layers:
+            x = stage.advance(x) if is_plain(stage, _Stage) else stage(x)[1]
         return normalise(self.classifier.norm, x, _wide_dtype(x), self.backend)
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits, or the averaged features if there is no head."""
         return self.classifier.head(self.forward_features(images).mean((1, 2)))
+
+    def _embed(self, images: Tensor) -> Tensor:
+        check_tensor("images", images, ("batch", 3, "H", "W"))
+        pixels = images.permute(0, 2, 3, 1).to(autocast_dtype(images), memory_format=torch.contiguous_format)
+        return _through(self.patch_embed, pixels.contiguous(), self.backend)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
@@ -181,36 +183,21 @@ def _wide_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32) if is_autocast_enabled(x.device.type) else x.dtype
 
 
-def _resample(layers: nn.Module, x: Tensor, dtype: torch.dtype | None, backend: str | None) -> Tensor:
-    """layers(x). A last norm starts a residual stream, which it writes in `dtype`."""
-    if not is_plain(layers, nn.Sequential):
-        return layers(x)
-    for count, layer in enumerate(layers, 1):
-        x = normalise(layer, x, dtype if count == len(layers) else None, backend)
+def _stream_dtype(config: VMambaConfig, x: Tensor) -> torch.dtype:
+    return _wide_dtype(x) if config.residual_in_fp32 else autocast_dtype(x)
+
+
+def _through(layers: nn.Module, x: Tensor, backend: str | None) -> Tensor:
+    """layers(x), with the fused norm."""
+    for layer in layers if is_plain(layers, nn.Sequential) else [layers]:
+        x = normalise(layer, x, None, backend)
     return x
-
-
-class _Stream(NamedTuple):
-    """A residual stream whose latest branch is yet to be added, which the next norm does as it reads."""
-
-    x: Tensor
-    branch: Tensor | None = None
-    scale: Tensor | None = None  # of each image's branch
-
-    def total(self) -> Tensor:
-        return self.x if self.branch is None else add(self.x, self.branch, self.scale)
-
-    def normalised(self, norm: nn.Module, backend: str | None) -> tuple[Tensor, Tensor]:
-        """The norm of the total, and the total."""
-        if self.branch is None:
-            return normalise(norm, self.x, None, backend), self.x
-        return add_and_normalise(norm, self.x, self.branch, self.scale, backend)
 
 
 class _Stage(nn.Module):
     def __init__(self, config: VMambaConfig, width: int, rates: list[float], backend: str | None) -> None:
         super().__init__()
-        self.backend = backend
+        self.config, self.backend = config, backend
         self.blocks = nn.Sequential(*(_Block(config, width, rate, backend) for rate in rates))
         self.downsample: nn.Module
         if width == config.widths[-1]:
@@ -222,20 +209,31 @@ class _Stage(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """This stage's map, and the next stage's input."""
-        if is_plain(self.blocks, nn.Sequential):
-            stream = _Stream(x)
-            for block in self.blocks:
-                stream = block.extend(stream) if is_plain(block, _Block) else _Stream(block(stream.total()))
-            x = stream.total()
-        else:
-            x = self.blocks(x)
-        return x, _resample(self.downsample, x, x.dtype, self.backend)
+        x = self._run_blocks(x, _stream_dtype(self.config, x))
+        return x, _through(self.downsample, x, self.backend)
+
+    def advance(self, x: Tensor) -> Tensor:
+        """The next stage's input alone. A map that only a convolution reads is written in its dtype."""
+        convolves = isinstance(self.downsample, nn.Sequential)
+        x = self._run_blocks(x, autocast_dtype(x) if convolves else _stream_dtype(self.config, x))
+        return _through(self.downsample, x, self.backend)
+
+    def _run_blocks(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if not is_plain(self.blocks, nn.Sequential):
+            return self.blocks(x)
+        stream = Stream(x)
+        for block in self.blocks:
+            if is_plain(block, _Block):
+                stream = block.extend(stream)
+            else:
+                stream = Stream(block(stream.total(_stream_dtype(self.config, x), self.backend)))
+        return stream.total(dtype, self.backend)
 
 
 class _Block(nn.Module):
     def __init__(self, config: VMambaConfig, width: int, drop_rate: float, backend: str | None) -> None:
         super().__init__()
-        self.drop_rate, self.backend = drop_rate, backend
+        self.config, self.drop_rate, self.backend = config, drop_rate, backend
         self.norm = nn.LayerNorm(width)
         self.op = SS2D(
             width,
@@ -252,20 +250,22 @@ class _Block(nn.Module):
             self.mlp = nn.Sequential(layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.extend(_Stream(x)).total()
+        return self.extend(Stream(x)).total(_stream_dtype(self.config, x), self.backend)
 
-    def extend(self, stream: _Stream) -> _Stream:
-        y, x = stream.normalised(self.norm, self.backend)
+    def extend(self, stream: Stream) -> Stream:
+        dtype = _stream_dtype(self.config, stream.x)
+        y, x = stream.normalised(self.norm, dtype, self.backend)
         stream = self._branch(x, self.op(y))
         if self.mlp is None:
             return stream
-        y, x = stream.normalised(self.norm2, self.backend)
+        y, x = stream.normalised(self.norm2, dtype, self.backend)
         return self._branch(x, run_mlp(self.mlp, y, self.backend))
 
-    def _branch(self, x: Tensor, branch: Tensor) -> _Stream:
+    def _branch(self, x: Tensor, branch: Tensor) -> Stream:
         """With stochastic depth: in training, some images skip the branch."""
-        drops = self.training and self.drop_rate > 0
-        return _Stream(x, branch, F.dropout(x.new_ones(x.shape[0]), self.drop_rate) if drops else None)
+        if not self.training or self.drop_rate == 0:
+            return Stream(x, branch)
+        return Stream(x, branch, F.dropout(x.new_ones(x.shape[0], dtype=_wide_dtype(x)), self.drop_rate))
 
 
 class _PatchMerging(nn.Module):

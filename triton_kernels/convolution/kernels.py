@@ -3,6 +3,7 @@
 A thread loads a strip's window once and holds it in registers, so the rows share their neighbours.
 Programs take strips in turn, which spreads the cost of loading the filters. An absent tensor is None.
 """
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 
 from typing import Any
 
@@ -101,7 +102,7 @@ def convolve(
     weight and the bias. The MIRRORED convolution of that gradient is x's.
     """
     TAPS: tl.constexpr = DOWN * ACROSS
-    # A square filter is centred, and a line of taps is causal: it ends at its pixel, or mirrored starts there.
+    # A square filter is centred. A line of taps is causal: it ends at its pixel, or mirrored starts there.
     ABOVE: tl.constexpr = DOWN // 2 if DOWN == ACROSS else 0 if MIRRORED else DOWN - 1
     LEFT: tl.constexpr = ACROSS // 2 if DOWN == ACROSS else 0 if MIRRORED else ACROSS - 1
 

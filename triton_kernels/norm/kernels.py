@@ -65,10 +65,11 @@ def norm_forward(
     elif PLANES > 1:
         x = x.to(x_ptr.dtype.element_ty)
 
-    y = _standardise(x.to(tl.float32), in_row, in_map, eps, width, RMS)[0] * weight + bias
-    if gate_ptr is not None:
-        y *= silu(gate)[0] if SILU else gate
-    tl.store(y_ptr + offsets, y, live)
+    if y_ptr is not None:
+        y = _standardise(x.to(tl.float32), in_row, in_map, eps, width, RMS)[0] * weight + bias
+        if gate_ptr is not None:
+            y *= silu(gate)[0] if SILU else gate
+        tl.store(y_ptr + offsets, y, live)
 
 
 @triton.jit(do_not_specialize=["rows", "rows_per_sample"])

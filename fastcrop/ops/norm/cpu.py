@@ -26,13 +26,13 @@ def _describe(x: Tensor, gate: Tensor | None, **tensors: Tensor | None) -> dict[
     return {**sizes, "workers": count_workers(x), "gate": gate, **dense_floats(x=x, **tensors)}
 
 
-def forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+def forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype = arguments
     x = x.sum(0) if merge else x
     problem = _describe(x, gate, residual=residual, scale=scale, weight=weight, bias=bias)
-    y, total = empty_floats(x), empty_floats(x) if sum_dtype else None
+    y, total = (empty_floats(x) if kind else None for kind in (dtype, sum_dtype))
     call_cpu("norm_forward", Problem, **problem, eps=eps, rms=rms, silu=silu, y=y, sum=total)
-    return dense(y, dtype), None if total is None else dense(total, sum_dtype)
+    return None if y is None else dense(y, dtype), None if total is None else dense(total, sum_dtype)
 
 
 def backward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:

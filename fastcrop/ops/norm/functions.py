@@ -1,14 +1,14 @@
-"""`add_norm` and `norm`, two uses of one operator."""
+"""`add_norm`, `norm` and `add_branch`: three uses of one operator."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastcrop.ops.autocast import is_autocast_enabled
+from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.norm.operator import check_arguments, operator
 from fastcrop.ops.norm.reference import plain_form
-from fastcrop.ops.plain_form import takes_plain_form
+from fastcrop.ops.plain_form import autocast_dtype, takes_plain_form
 
 WIDEST = 8192  # of the rows that a GPU's registers hold
 
@@ -41,10 +41,12 @@ def add_norm(
     Returns:
         The norm of `residual + scale * x`, and that sum.
     """
-    sum_dtype = residual_dtype or getattr(x if residual is None else residual, "dtype", None)
-    if residual is None and scale is None and sum_dtype == getattr(x, "dtype", None):
+    check_tensor("x", x)
+    sum_dtype = residual_dtype or (residual if isinstance(residual, Tensor) else x).dtype
+    if residual is None and scale is None and sum_dtype == x.dtype:
         return norm(x, weight, bias, eps=eps, rms=rms, dtype=dtype, backend=backend), x
-    return _run(x, residual, scale, weight, bias, None, eps, rms, False, False, dtype, sum_dtype, backend)
+    options = float(eps), bool(rms), False, False, dtype or autocast_dtype(x), sum_dtype
+    return _run(x, residual, scale, weight, bias, None, *options, backend=backend)
 
 
 def norm(
@@ -70,19 +72,24 @@ def norm(
 
     The other arguments are those of `add_norm`.
     """
-    if merge and x.shape[0] == 1:
+    check_tensor("x", x)
+    if merge and x.shape[:1] == (1,):
         x, merge = x.squeeze(0), False
     sum_dtype = x.dtype if merge and torch.is_grad_enabled() else None  # backward reads one plane, not all
-    return _run(x, None, None, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype, backend)[0]
+    options = float(eps), bool(rms), bool(silu), bool(merge), dtype or autocast_dtype(x), sum_dtype
+    return _run(x, None, None, weight, bias, gate, *options, backend=backend)[0]
 
 
-def _run(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *tensors, eps, rms, silu, merge, dtype, sum_dtype, backend = arguments
-    options = float(eps), bool(rms), bool(silu), bool(merge)
-    check_arguments(x, *tensors, *options, dtype, sum_dtype, backend)
-    if dtype is None:
-        follows = x.dtype != torch.float64 and is_autocast_enabled(kind := x.device.type)
-        dtype = torch.get_autocast_dtype(kind) if follows else x.dtype
+def add_branch(
+    x: Tensor, residual: Tensor, scale: Tensor | None, dtype: torch.dtype, backend: str | None = None
+) -> Tensor:
+    """The sum of `add_norm` alone, in `dtype`, for where a residual stream ends."""
+    options = 0.0, False, False, False, None, dtype
+    return _run(x, residual, scale, None, None, None, *options, backend=backend)[1]
+
+
+def _run(x: Tensor, *arguments: Any, backend: str | None) -> tuple[Tensor, Tensor]:
+    check_arguments(x, *arguments, backend)
     if takes_plain_form(x, backend) or x.shape[-1] > WIDEST:
-        return plain_form(x, *tensors, *options, dtype, sum_dtype)
-    return operator(x, *tensors, *options, dtype, sum_dtype, backend)
+        return plain_form(x, *arguments)
+    return operator(x, *arguments, backend)

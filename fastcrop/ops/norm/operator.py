@@ -5,6 +5,7 @@ A backend gets the operator's arguments, of any strides, and returns its results
 the call does without.
 """
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from fastcrop.ops.backends import Backends, check_backend
 from fastcrop.ops.checks import FLOAT_DTYPES, check_tensor
 from fastcrop.ops.registration import register_operator
+from fastcrop.reference.norm import residual_sum
 
 backends = Backends(
     "norm",
@@ -52,7 +54,9 @@ def check_arguments(x: Tensor, *arguments: Any) -> None:
 def _empty_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, merge, dtype, sum_dtype, _ = arguments
     shape = x.shape[1:] if merge else x.shape
-    return x.new_empty(shape, dtype=dtype), x.new_empty(shape if sum_dtype else 0, dtype=sum_dtype)
+    return x.new_empty(shape if dtype else 0, dtype=dtype), x.new_empty(
+        shape if sum_dtype else 0, dtype=sum_dtype
+    )
 
 
 def _forward(
@@ -66,14 +70,14 @@ def _forward(
     rms: bool,
     silu: bool,
     merge: bool,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     sum_dtype: torch.dtype | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    """The norm and the sum, which is empty without a `sum_dtype`."""
+    """The norm and the sum. One whose dtype is None is not computed, and comes back empty."""
     arguments = x, residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype
     y, total = backends.run("forward", backend if x.numel() else "reference", *arguments)
-    return y, x.new_empty(0) if total is None else total
+    return x.new_empty(0) if y is None else y, x.new_empty(0) if total is None else total
 
 
 def _check_backward(x: Tensor, dy: Tensor, d_sum: Tensor | None, *arguments: Any) -> None:
@@ -114,11 +118,11 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, residual, scale, weight, bias, gate, *ctx.options, merge, _, sum_dtype, ctx.backend = inputs
-    if sum_dtype is None:
-        ctx.mark_non_differentiable(output[1])
+    x, residual, scale, weight, bias, gate, *ctx.options, merge, dtype, sum_dtype, ctx.backend = inputs
+    if not (dtype and sum_dtype):
+        ctx.mark_non_differentiable(output[1] if dtype else output[0])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1] if sum_dtype else x, scale, weight, bias, gate)
+    ctx.save_for_backward(None if not dtype else output[1] if sum_dtype else x, scale, weight, bias, gate)
     ctx.planes, ctx.saved_planes = x.shape if merge else None, merge and not sum_dtype
     ctx.x_dtype = x.dtype
     shares_gradient = residual is None or (scale is None and residual.dtype == x.dtype)
@@ -126,17 +130,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, d_sum: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, *inputs = ctx.saved_tensors
-    x = x.sum(0) if ctx.saved_planes else x
-    dy = torch.zeros_like(x) if dy is None else dy
-    d_parameters, dx, *others = _backward_operator(
-        x, dy, d_sum, *inputs, *ctx.options, ctx.x_dtype, ctx.residual_dtype, ctx.backend
-    )
-    d_weight, d_bias = d_parameters.unbind()  # autograd casts them to their parameters' dtypes
-    d_residual, d_gate = others[0] if ctx.residual_dtype else dx, others[-1] if others else None
-    grads = dx.expand(ctx.planes) if ctx.planes else dx, d_residual, None, d_weight, d_bias, d_gate
-    wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=False)]
-    return *wanted, *(None,) * 7
+    """Autograd casts each gradient to its input's dtype."""
+    x, scale, *inputs = ctx.saved_tensors
+    if dy is not None:
+        x = x.sum(0) if ctx.saved_planes else x
+        d_parameters, dx, *others = _backward_operator(
+            x, dy, d_sum, scale, *inputs, *ctx.options, ctx.x_dtype, ctx.residual_dtype, ctx.backend
+        )
+        rest = others[0] if ctx.residual_dtype else dx, None, *d_parameters.unbind(), *others[-1:]
+    elif d_sum is not None:
+        dx, rest = residual_sum(d_sum, None, scale), (d_sum,)
+    else:
+        return (None,) * len(ctx.needs_input_grad)
+    grads = zip_longest(ctx.needs_input_grad, (dx.expand(ctx.planes) if ctx.planes else dx, *rest))
+    return tuple(grad if needed else None for needed, grad in grads)
 
 
 operator = register_operator("norm", _forward, _empty_outputs, _save, _differentiate, check=check_arguments)

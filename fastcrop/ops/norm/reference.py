@@ -11,18 +11,18 @@ from fastcrop.ops.plain_form import widened
 from fastcrop.reference.norm import norm, residual_sum
 
 
-def plain_form(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """The norm and the sum."""
+def plain_form(x: Tensor, *arguments: Any) -> tuple[Any, Tensor]:
+    """The norm, or None without its `dtype`, and the sum."""
     residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype = arguments
     x = x.sum(0) if merge else x
     if sum_dtype:
         x = residual_sum(*widened(x, residual, scale)).to(sum_dtype)
-    return norm(*widened(x, weight, bias, gate), eps, rms, silu).to(dtype), x
+    return norm(*widened(x, weight, bias, gate), eps, rms, silu).to(dtype) if dtype else None, x
 
 
-def forward(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    y, total = plain_form(*arguments)
-    return y.contiguous(), total.clone(memory_format=torch.contiguous_format) if arguments[-1] else None
+def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    results = zip(plain_form(*arguments), arguments[-2:], strict=True)
+    return tuple(t.clone(memory_format=torch.contiguous_format) if dtype else None for t, dtype in results)
 
 
 def backward(*arguments: Any) -> tuple[Tensor | None, ...]:

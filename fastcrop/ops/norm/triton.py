@@ -17,13 +17,13 @@ def _gate_rows(gate: Tensor | None) -> tuple[Tensor | None, int]:
     return (None, 0) if gate is None else evenly_spaced_rows(gate)
 
 
-def forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+def forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype = arguments
     planes, shape = (x.shape[0], x.shape[1:]) if merge else (1, x.shape)
     if planes > 4:  # each is compiled in
         x, planes = x.sum(0), 1
     gate, pitch = _gate_rows(gate)
-    y, total = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=sum_dtype) if sum_dtype else None
+    y, total = (x.new_empty(shape, dtype=kind) if kind else None for kind in (dtype, sum_dtype))
     plan(shape, planes, pitch, eps, rms, silu)(
         x_ptr=x.contiguous(),
         residual_ptr=_dense(residual),
