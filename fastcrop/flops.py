@@ -51,6 +51,15 @@ def biased_attention(q: Shape, k: Shape, v: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
 
 
+def depthwise_conv(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    """The products alone, as PyTorch counts its own convolutions."""
+    return 2 * math.prod(x) * math.prod(weight[1:])
+
+
+def _depthwise_conv_backward(x: Shape, dy: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * depthwise_conv(x, weight)
+
+
 def _ss2d_backward(dy: Shape, projection: Shape, inputs: Sequence[Shape], *_: Any, **__: Any) -> int:
     return 2 * ss2d(*inputs)
 
@@ -79,6 +88,8 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "selective_scan_backward": _selective_scan_backward,
     "biased_attention": biased_attention,
     "biased_attention_backward": _biased_attention_backward,
+    "depthwise_conv": depthwise_conv,
+    "depthwise_conv_backward": _depthwise_conv_backward,
 }
 
 

@@ -13,7 +13,7 @@ from fastcrop.ops.backends import check_backend
 from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.norm import norm
 from fastcrop.ops.plain_form import takes_plain_form
-from fastcrop.ops.ss2d import ss2d, ss2d_planes
+from fastcrop.ops.ss2d import backends, ss2d, ss2d_planes
 
 # The base types and "_no32" only pick among VMamba's kernels and precisions.
 _FORWARD_TYPE = re.compile(
@@ -140,7 +140,7 @@ class SS2D(nn.Module):
         core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
         layer, silu, backend = self.out_norm, self.gate_is_activated, self.backend
         if is_plain_norm(layer):
-            merge = not x.is_cpu and not takes_plain_form(x, backend)  # only Triton leaves planes to add up
+            merge = _leaves_planes(x, backend)
             y = (ss2d_planes if merge else ss2d)(x, *core, backend=backend)
             options = {"gate": gate, "silu": silu, "merge": merge, "eps": layer.eps, "dtype": x.dtype}
             return norm(y, layer.weight, layer.bias, **options, backend=backend)
@@ -150,6 +150,12 @@ class SS2D(nn.Module):
 
     def extra_repr(self) -> str:
         return f"d_state={self.d_state}, dt_rank={self.dt_rank}, forward_type={self.forward_type!r}"
+
+
+def _leaves_planes(x: Tensor, backend: str | None) -> bool:
+    """Triton's kernels write a plane for each direction. A traced graph cannot know how many there will be."""
+    is_traced = type(x) is not Tensor or takes_plain_form(x, backend)
+    return not is_traced and backends.candidates(x.device, x.dtype, backend)[0] == "triton"
 
 
 def _parse_forward_type(forward_type: str) -> re.Match[str]:

@@ -17,7 +17,7 @@ _HAS_TRITON = find_spec("triton") is not None
 
 
 def has_kernel(x: Tensor) -> bool:
-    return x.dtype != torch.float64 and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
+    return x.dtype != torch.float64 and (x.is_cpu or (x.is_cuda and _HAS_TRITON) or x.is_meta)
 
 
 def takes_plain_form(x: Tensor, backend: str | None) -> bool:

@@ -5,7 +5,11 @@ import torch
 from torch import nn
 
 import fastcrop
+from fastcrop.ops.convolution import causal_conv1d, depthwise_conv2d
+from fastcrop.ops.gelu import bias_gelu
+from fastcrop.ops.norm import add_norm, norm
 from fastcrop.testing import attention_inputs, scan_inputs, ss2d_inputs
+from tests.ops.fused_inputs import noise
 
 FREE = torch.export.Dim.DYNAMIC
 
@@ -41,10 +45,73 @@ class Attention(nn.Module):
         return fastcrop.biased_attention(q, k, v, prior)
 
 
-every_call = pytest.mark.parametrize(
-    "call",
-    [Core().eval(), Scan().eval(), Attention().eval()],
-    ids=["ss2d", "selective_scan", "biased_attention"],
+class AddNorm(nn.Module):
+    compiles_to_plain_form = True
+    free_sizes = {"x": (0, 1), "residual": (0, 1)}  # noqa: RUF012
+
+    def inputs(self, batch, size, **options):
+        return _noise(x=(batch, size, 6), residual=(batch, size, 6), weight=(6,), bias=(6,), **options)
+
+    def forward(self, x, residual, weight, bias):
+        return torch.cat(add_norm(x, residual, weight, bias), dim=2)
+
+
+class GatedNorm(nn.Module):
+    compiles_to_plain_form = True
+    free_sizes = {"x": (0, 1), "gate": (0, 1)}  # noqa: RUF012
+
+    def inputs(self, batch, size, **options):
+        return _noise(x=(batch, size, 6), gate=(batch, size, 6), weight=(6,), **options)
+
+    def forward(self, x, gate, weight):
+        return norm(x, weight, gate=gate, rms=True)
+
+
+class Depthwise(nn.Module):
+    free_sizes = {"x": (0, 1, 2)}  # noqa: RUF012
+
+    def inputs(self, batch, size, **options):
+        return _noise(x=(batch, size, size + 1, 6), weight=(6, 1, 3, 3), bias=(6,), **options)
+
+    def forward(self, x, weight, bias):
+        return depthwise_conv2d(x, weight, bias, silu=True)
+
+
+class Causal(nn.Module):
+    free_sizes = {"x": (0, 2)}  # noqa: RUF012
+
+    def inputs(self, batch, size, **options):
+        return _noise(x=(batch, 6, size**2), weight=(6, 4), bias=(6,), **options)
+
+    def forward(self, x, weight, bias):
+        return causal_conv1d(x, weight, bias, silu=True)
+
+
+class Gelu(nn.Module):
+    compiles_to_plain_form = True
+    free_sizes = {"x": (0, 1)}  # noqa: RUF012
+
+    def inputs(self, batch, size, **options):
+        return _noise(x=(batch, size, 6), bias=(6,), **options)
+
+    def forward(self, x, bias):
+        return bias_gelu(x, bias)
+
+
+def _noise(seed=0, device="cpu", **shapes):
+    draw = noise(seed, device)
+    return {name: draw(*shape) for name, shape in shapes.items()}
+
+
+def _each(**calls):
+    return pytest.mark.parametrize("call", [call().eval() for call in calls.values()], ids=list(calls))
+
+
+_CORES = {"ss2d": Core, "selective_scan": Scan, "biased_attention": Attention}
+every_call = _each(**_CORES)
+# The fused layers' functions become PyTorch's own operators when they are traced or exported.
+every_call_and_fused_layer = _each(
+    **_CORES, add_norm=AddNorm, norm=GatedNorm, conv2d=Depthwise, causal_conv1d=Causal, bias_gelu=Gelu
 )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import fastcrop
 from fastcrop.testing import attention_inputs, scan_inputs
 from tests.numerics import TOLERANCE, relative_error
-from tests.ops.calls import Core, dynamic_shapes, every_call
+from tests.ops.calls import Core, dynamic_shapes, every_call, every_call_and_fused_layer
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -48,7 +48,7 @@ def assert_matches(actual, expected):
         assert relative_error(got.nan_to_num(), want.nan_to_num()) <= TOLERANCE[want.dtype]
 
 
-@every_call
+@every_call_and_fused_layer
 def test_one_graph_serves_every_size(call):
     traced = call.inputs(2, 3)
     graph = export(call, traced.values(), dynamic_shapes=dynamic_shapes(call, traced))

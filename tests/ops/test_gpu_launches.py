@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients
-from tests.ops.calls import every_call
+from tests.ops.calls import every_call_and_fused_layer
 
-pytestmark = [pytest.mark.gpu, every_call]
+pytestmark = [pytest.mark.gpu, every_call_and_fused_layer]
 
 
 @pytest.fixture(params=["cuda", pytest.param("triton", marks=pytest.mark.triton)], autouse=True)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastcrop.nn import SS2D, BiasedCrossAttention
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients
-from tests.ops.calls import dynamic_shapes, every_call
+from tests.ops.calls import dynamic_shapes, every_call_and_fused_layer
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def on_backend(backend, monkeypatch):
     monkeypatch.setenv("FASTCROP_BACKEND", backend)
 
 
-@every_call
+@every_call_and_fused_layer
 def test_an_exported_program_takes_other_sizes_after_saving(call):
     inputs, file = call.inputs(2, 3), io.BytesIO()
     torch.export.save(
@@ -30,12 +30,12 @@ def test_an_exported_program_takes_other_sizes_after_saving(call):
     for sizes in (3, 12), (2, 10):
         inputs = call.inputs(*sizes, seed=1)
         d_out = torch.randn_like(call(**inputs))
-        assert_all_close(
-            output_and_gradients(loaded, inputs, d_out), output_and_gradients(call, inputs, d_out), 0
-        )
+        actual, expected = (output_and_gradients(function, inputs, d_out) for function in (loaded, call))
+        is_same_operator = "fastcrop" in loaded.code  # a fused layer is exported in its plain form
+        assert_all_close(actual, expected, 0 if is_same_operator else TOLERANCE[torch.float32])
 
 
-@every_call
+@every_call_and_fused_layer
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(call, reentrant):
     inputs = call.inputs(2, 3)
@@ -47,7 +47,7 @@ def test_checkpointing(call, reentrant):
     assert_all_close(actual, output_and_gradients(call, inputs, d_out), 0)
 
 
-@every_call
+@every_call_and_fused_layer
 @pytest.mark.usefixtures("on_backend")
 def test_inference_mode_leaves_nothing_that_training_trips_on(call, device):
     with torch.inference_mode():
@@ -56,7 +56,7 @@ def test_inference_mode_leaves_nothing_that_training_trips_on(call, device):
     assert torch.equal(trained["output"], inferred)
 
 
-@every_call
+@every_call_and_fused_layer
 @pytest.mark.usefixtures("on_backend", "nan_filled_allocations")
 def test_an_empty_batch(call, device):
     inputs = call.inputs(0, 2, device=device)
@@ -74,7 +74,7 @@ LAYOUTS = {
 }
 
 
-@every_call
+@every_call_and_fused_layer
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.usefixtures("on_backend")

@@ -12,10 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from tests.ops.calls import every_call
+from tests.ops.calls import every_call_and_fused_layer
 
 pytestmark = [
-    every_call,
+    every_call_and_fused_layer,
     pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning"),
 ]
 refused = partial(pytest.raises, NotImplementedError, match="fastcrop::")
@@ -117,9 +117,14 @@ def test_a_tangent_on_the_output_gradient_is_refused(call, inputs):
         output.backward(forward_ad.make_dual(output.detach(), output.detach()))
 
 
-def test_batched_output_gradients_are_refused(call, inputs):
-    with pytest.raises(RuntimeError, match="fastcrop::"):
-        torch.autograd.functional.jacobian(of_first(call, inputs), inputs[0], vectorize=True)
+def test_batched_output_gradients_are_right_or_refused(call, inputs):
+    jacobian = partial(torch.autograd.functional.jacobian, of_first(call, inputs), inputs[0])
+    try:
+        actual = jacobian(vectorize=True)
+    except RuntimeError as error:
+        assert "fastcrop::" in str(error)  # noqa: PT017
+    else:
+        torch.testing.assert_close(actual, jacobian())
 
 
 def within(context):
@@ -214,5 +219,6 @@ def test_torch_func_under_compile(call, loss, inputs):
     torch.compiler.reset()
     actual = compiled(func.grad(function), fullgraph=True)(inputs[0])
     torch.testing.assert_close(actual, results(call, inputs)[1])
-    with pytest.raises(RuntimeError, match="fastcrop::"):
-        compiled(lambda x: func.jvp(function, (x,), (x,)))(inputs[0])
+    if not getattr(call, "compiles_to_plain_form", False):
+        with pytest.raises(RuntimeError, match="fastcrop::"):
+            compiled(lambda x: func.jvp(function, (x,), (x,)))(inputs[0])
