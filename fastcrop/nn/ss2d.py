@@ -153,7 +153,7 @@ class SS2D(nn.Module):
 
 
 def _leaves_planes(x: Tensor, backend: str | None) -> bool:
-    """Triton's kernels write a plane for each direction. A traced graph cannot know how many there will be."""
+    """Triton's kernels write a plane for each direction. A traced graph cannot know their number."""
     is_traced = type(x) is not Tensor or takes_plain_form(x, backend)
     return not is_traced and backends.candidates(x.device, x.dtype, backend)[0] == "triton"
 
