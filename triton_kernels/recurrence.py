@@ -17,16 +17,19 @@ class Carry(NamedTuple):
 
 
 @triton.jit
-def softplus(z: tl.tensor, PRECISE: tl.constexpr) -> tuple:
+def softplus(z: tl.tensor, PRECISE: tl.constexpr, ROUGH: tl.constexpr = False) -> tuple:
     """max(z, 0) + log1p(exp(-|z|)), and its slope.
 
     A polynomial log1p keeps the tiny steps that log(1 + e) rounds away, and spares the special-function
     unit. Its relative error is 2e-7 if PRECISE, and otherwise 6e-5, where 16 bits round by 5e-4 or more.
+    ROUGH makes it 4e-4, for a z that comes from a product in bf16 and so errs by ten times that.
     """
     e = tl.exp2(tl.abs(z) * -LOG2_E)
     if PRECISE:
         high = ((-0.00853918483 * e + 0.0440895475) * e - 0.107681594) * e + 0.177452329
         log1p_over_e = (((high * e - 0.244954596) * e + 0.332754791) * e - 0.499974053) * e + 0.999999806
+    elif ROUGH:
+        log1p_over_e = ((-0.07434385 * e + 0.25402721) * e - 0.48641569) * e + 0.99960733
     else:
         high = (0.041347195 * e - 0.157426987) * e + 0.306300781
         log1p_over_e = (high * e - 0.496977769) * e + 0.999943276

@@ -99,7 +99,7 @@ def _summing(parts: int, rows: int, width: int, used: int) -> Launch:
 
 
 @lru_cache(1024)
-def _finishing(shape: Shape, dtype: torch.dtype, planes: int, *parts: int) -> Launch:
+def _finishing(shape: Shape, dtype: torch.dtype, *parts: int) -> Launch:
     batch, H, W, D, R, N, P = shape
     block_pixels, block = 64 if dtype == torch.float32 else 128, 32 if D % 64 else 64
     tiles = ceil_div(batch * H * W, block_pixels) * ceil_div(D, block)
@@ -107,8 +107,7 @@ def _finishing(shape: Shape, dtype: torch.dtype, planes: int, *parts: int) -> La
         ss2d_finish,
         (ceil_div(4 * (R + 2 * N) * D, CHUNK.value) + tiles,),
         pixels=batch * H * W,
-        **dict(zip(["weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
-        PLANES=planes,
+        **dict(zip(["x_parts", "weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
         D=D,
         R=R,
         N=N,

@@ -37,32 +37,37 @@ def ss2d_sum(
     row, column = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_WIDTH)[None, :]
     inside = (row < tl.minimum(rows - first, BLOCK_ROWS).to(tl.int32)) & (column < WIDTH)
     offsets = row * WIDTH + column
-    total = _sum_parts(parts_ptr + first * WIDTH, offsets, inside, rows.to(tl.int64) * WIDTH, PARTS)
+    total = _sum_parts(parts_ptr + first * WIDTH, offsets, inside, rows.to(tl.int64) * WIDTH, PARTS, 3)
     tl.store(total_ptr + first * WIDTH + offsets, tl.where(column < USED, total, 0.0), inside)
 
 
 @triton.jit
 def _sum_parts(
-    ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor, stride: tl.tensor, parts: tl.tensor
+    ptr: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    stride: tl.tensor,
+    parts: tl.tensor,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
     total = tl.load(ptr + offsets, mask).to(tl.float32)
-    for part in steps(tl.full((), 0, tl.int32) + (parts - 1), num_stages=1, loop_unroll_factor=3):
+    for part in steps(tl.full((), 0, tl.int32) + (parts - 1), num_stages=1, loop_unroll_factor=UNROLL):
         total += tl.load(ptr + (part + 1) * stride + offsets, mask).to(tl.float32)
     return total
 
 
-@triton.jit(do_not_specialize=["pixels", "weight_parts", "bias_parts", "A_parts", "D_parts"])
+@triton.jit(do_not_specialize=["pixels", "x_parts", "weight_parts", "bias_parts", "A_parts", "D_parts"])
 def ss2d_finish(
-    partials: tuple,
-    gradients: tuple,
+    partials: tl.tuple,
+    gradients: tl.tuple,
     d_projection_ptr: tl.tensor,
     x_proj_weight_ptr: tl.tensor,
     pixels: tl.tensor,
+    x_parts: tl.tensor,
     weight_parts: tl.tensor,
     bias_parts: tl.tensor,
     A_parts: tl.tensor,
     D_parts: tl.tensor,
-    PLANES: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
     N: tl.constexpr,
@@ -106,7 +111,7 @@ def ss2d_finish(
             dx = dot(d_projection, tl.load(weights, real_row & real_channel, 0.0).to(d_projection.dtype), dx)
 
         offsets, real = pixel * D + channel, real_pixel & real_channel
-        planes = _sum_parts(partials[0] + first * D, offsets, real, pixels.to(tl.int64) * D, PLANES)
+        planes = _sum_parts(partials[0] + first * D, offsets, real, pixels.to(tl.int64) * D, x_parts, 1)
         tl.store(gradients[0] + first * D + offsets, planes + dx, real)
 
 
@@ -117,5 +122,5 @@ def _sum_chunk(
     if chunk * CHUNK < SIZE:
         i = chunk * CHUNK + tl.arange(0, CHUNK)
         tl.store(
-            total_ptr + i, _sum_parts(parts_ptr, i, i < SIZE, tl.full((), SIZE, tl.int64), parts), i < SIZE
+            total_ptr + i, _sum_parts(parts_ptr, i, i < SIZE, tl.full((), SIZE, tl.int64), parts, 8), i < SIZE
         )
