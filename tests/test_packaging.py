@@ -22,7 +22,7 @@ assert fastcrop.__file__.startswith(sys.argv[1])
 from fastcrop.testing import ss2d_inputs
 from fastcrop.testing import in_float64, output_and_gradients, relative_error
 from fastcrop.reference.ss2d import ss2d as reference
-import fastcrop.cli, fastcrop.triton_kernels.attention.launch, fastcrop.triton_kernels.ss2d.launch
+import fastcrop.cli, fastcrop.triton_kernels.attention.launch, fastcrop.triton_kernels.dispatch.ss2d
 import fastcrop.ops.native, fastcrop.training.aescrop.recipe
 inputs, dy = ss2d_inputs(2, 5, 9, 37, 6, 3), torch.randn(2, 5, 9, 37)
 actual = output_and_gradients(fastcrop.ss2d, inputs, dy)

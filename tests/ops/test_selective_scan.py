@@ -187,7 +187,7 @@ def test_half_precision_rows_that_overlap(backend, device):
 
 @pytest.mark.triton
 def test_triton_declines_more_steps_than_it_can_count():
-    from fastcrop.triton_kernels.selective_scan.launch import forward
+    from fastcrop.triton_kernels.dispatch.selective_scan import forward
 
     u = torch.empty(1, 1, 2**31, device="meta")
     scan = Scan(u, u, u[0, :, :1], u[None], u[None], None, None, None)

@@ -9,13 +9,12 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import LOG2_E, steps
-from fastcrop.triton_kernels.recurrence import chain
+from fastcrop.triton_kernels.recurrence import chain, decay_rate
 from fastcrop.triton_kernels.selective_scan.arguments import PLANES
 from fastcrop.triton_kernels.selective_scan.runs import RUNS, run_indices, scan_chunk, store_runs, sum_runs
 from fastcrop.triton_kernels.selective_scan.tile import (
     Sizes,
     Tile,
-    base_two,
     load_channels,
     load_last_adjoint,
     load_rate,
@@ -86,7 +85,7 @@ def scan_carry(
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     sequence, n = lane // N, lane % N
     live, first = sequence < sequences, sequence * chunks + (0 if WAY > 0 else chunks - 1)
-    rate = base_two(tl.load(A_ptr + sequence % dim * N + n))
+    rate = decay_rate(tl.load(A_ptr + sequence % dim * N + n))
     chain(spans_ptr + first, states_ptr + first * N + n, rate, live, chunks, WAY, WAY * N, BATCHED)
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fastcrop.triton_kernels.common import LOG2_E, reveal
-from fastcrop.triton_kernels.recurrence import softplus
+from fastcrop.triton_kernels.recurrence import decay_rate, softplus
 from fastcrop.triton_kernels.selective_scan.runs import CHUNK, load_runs
 
 
@@ -104,7 +104,7 @@ def load_step_size(scan: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> t
 @triton.jit
 def load_rate(scan: tl.tensor, tile: Tile, n: tl.tensor, S: Sizes) -> tl.tensor:
     """A in base 2, (channels, 1)."""
-    return base_two(tl.load(scan.A + tile.channel * S.N + n))
+    return decay_rate(tl.load(scan.A + tile.channel * S.N + n))
 
 
 @triton.jit
@@ -119,12 +119,6 @@ def load_last_adjoint(given: tl.tensor, tile: Tile, n: tl.tensor, chunk: tl.tens
 
 
 @triton.jit
-def base_two(A: tl.tensor) -> tl.tensor:
-    """A log2(e), kept finite: infinity times a step of zero, or a decay of zero, would be NaN."""
-    return tl.where(A < -1e30, -1e30, A) * LOG2_E
-
-
-@triton.jit
 def load_ungated_dy(scan: tl.tensor, dy: tl.tensor, tile: Tile, chunk: tl.tensor, S: Sizes) -> tl.tensor:
     """The gradient before the gate; zero for channels that are not real, and so are all their gradients."""
     gradient = tl.where(tile.real, load_channels(dy, tile.strides.y, tile, chunk, S), 0.0)
@@ -136,4 +130,5 @@ def load_ungated_dy(scan: tl.tensor, dy: tl.tensor, tile: Tile, chunk: tl.tensor
 
 @triton.jit
 def sigmoid(z: tl.tensor) -> tl.tensor:
-    return softplus(z, False)[1]
+    root = tl.rsqrt(1 + tl.exp2(z * -LOG2_E))  # one instruction, where a division is several
+    return root * root

@@ -31,7 +31,7 @@ from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES, PLANES
 
 backends = Backends(
     "selective_scan",
-    triton="fastcrop.triton_kernels.selective_scan.launch",
+    triton="fastcrop.triton_kernels.dispatch.selective_scan",
     cuda="fastcrop.ops.selective_scan.cuda",
     cpu="fastcrop.ops.selective_scan.cpu",
     reference="fastcrop.ops.selective_scan.reference",

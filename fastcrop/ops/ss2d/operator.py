@@ -28,7 +28,7 @@ from fastcrop.triton_kernels.ss2d.arguments import (
 
 backends = Backends(
     "ss2d",
-    triton="fastcrop.triton_kernels.ss2d.launch",
+    triton="fastcrop.triton_kernels.dispatch.ss2d",
     cuda="fastcrop.ops.ss2d.cuda",
     cpu="fastcrop.ops.ss2d.cpu",
     reference="fastcrop.ops.ss2d.reference",

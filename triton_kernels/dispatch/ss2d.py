@@ -7,14 +7,18 @@ from torch import Tensor
 
 from fastcrop.triton_kernels.choice import planned
 from fastcrop.triton_kernels.common import aligned
+from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES
 from fastcrop.triton_kernels.ss2d.arguments import Inputs, Plan, Shape
 from fastcrop.triton_kernels.ss2d.job import Job, shape_of
+from fastcrop.triton_kernels.tuned import many_states
 from fastcrop.triton_kernels.tuned.one_state import ss2d as one_state
 
 
 def _tuned_plan(shape: Shape, dtype: torch.dtype, device: torch.device) -> Plan | None:
     if shape.N == 1:
         return one_state.plan_ss2d(shape, dtype, device)
+    if shape.N in MANY_STATES:
+        return many_states.plan_ss2d(shape, dtype, device)
     return None
 
 

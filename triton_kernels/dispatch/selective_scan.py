@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from fastcrop.triton_kernels.choice import planned
-from fastcrop.triton_kernels.selective_scan.arguments import Scan
+from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES, Scan
 from fastcrop.triton_kernels.selective_scan.portable import Portable
 from fastcrop.triton_kernels.selective_scan.shape import Plan, Shape
+from fastcrop.triton_kernels.tuned import many_states
 
 
 @planned
 def _plan(shape: Shape, device: torch.device) -> Plan:
-    return Portable(shape)
+    tuned = many_states.plan_scan(shape, device) if shape.N in MANY_STATES else None
+    return tuned or Portable(shape)
 
 
 def forward(

@@ -1,0 +1,1 @@
+"""Kernels in Gluon, for NVIDIA sm_80 and later."""

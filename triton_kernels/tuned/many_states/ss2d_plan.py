@@ -1,0 +1,86 @@
+"""`ss2d` on the many-state kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fastcrop.reference.ss2d import ss2d as reference
+from fastcrop.testing import exact_results, ss2d_inputs
+from fastcrop.triton_kernels.choice import Family
+from fastcrop.triton_kernels.common import ceil_div, disguise
+from fastcrop.triton_kernels.selective_scan.arguments import Given
+from fastcrop.triton_kernels.ss2d.arguments import Inputs, Shape, padded_width
+from fastcrop.triton_kernels.ss2d.job import run_plan
+from fastcrop.triton_kernels.tuned.many_states.launch import (
+    Passes,
+    choose_registers,
+    choose_segments,
+    choose_tuned,
+)
+from fastcrop.triton_kernels.tuned.many_states.layouts import CHANNELS, STEPS
+from fastcrop.triton_kernels.tuned.many_states.place import Map, Options
+
+_MOST_RANKS = 128  # more would overflow an RTX card's shared memory
+
+
+class Variant(NamedTuple):
+    N: int
+    dtype: torch.dtype
+    ranks: int
+    align: int
+    split: bool
+    registers: int
+
+
+class SS2DPlan:
+    def __init__(self, shape: Shape, variant: Variant, segments: int) -> None:
+        batch, H, W, D, R, N, P = shape
+        self._passes = Passes(
+            batch,
+            4,
+            D,
+            H * W,
+            segments=segments,
+            geometry=Map(*map(disguise, (W, ceil_div(2**29, H), R, P // 4))),
+            options=Options(N, variant.ranks, variant.align, True, False, variant.dtype == torch.float32),
+            registers=variant.registers,
+        )
+        parts = self._passes.parameter_parts
+        self._maps = (4, batch, H, W, D), (self._passes.blocks, batch, H, W, 4, P)
+        self._parameters = (parts, 4, D, R), (parts, 4, D), (parts, 4 * D, N), (parts, 4 * D)
+
+    def forward(self, inputs: Inputs, planes: Tensor, states: Tensor) -> None:
+        keep = states.numel() > 0
+        self._passes.forward(inputs, planes, None, states if keep else inputs.Ds, int(keep))
+
+    def backward(self, inputs: Inputs, dy: Tensor, states: Tensor) -> Inputs:
+        grads = Inputs(*map(inputs.x.new_empty, self._maps), *map(states.new_empty, self._parameters))
+        self._passes.backward(inputs, Given(dy, None), states, 1, grads)
+        return grads
+
+
+def _trial(variant: Variant, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    sizes = 2, 5, 7, 38 if variant.align > 1 else 37, variant.ranks - 3, variant.N
+    shape = Shape(*sizes, padded_width(sizes[4] + 2 * variant.N, variant.dtype))
+    inputs = ss2d_inputs(*sizes, dtype=variant.dtype, device=device)
+    dy = inputs["x"].flip(1)
+    actual = run_plan(SS2DPlan(shape, variant, segments=3 if variant.split else 1), inputs, dy)
+    return actual, exact_results(reference, inputs, dy)
+
+
+_family = Family("ss2d, N > 1", _trial)
+
+
+def plan_ss2d(shape: Shape, dtype: torch.dtype, device: torch.device) -> SS2DPlan | None:
+    batch, H, W, D, R, N, P = shape
+    padded = H * W + STEPS.value
+    if R > _MOST_RANKS or padded * max(D, 4 * P, 4 * H) >= 2**31:  # offsets are 32-bit; see also `Map`
+        return None
+    ranks, segments = max(16, triton.next_power_of_2(R)), choose_segments(batch * 4, D, H * W)
+    registers = choose_registers(N, dtype == torch.float32, False, ranks)
+    variant = Variant(N, dtype, ranks, math.gcd(D, 2), segments > 1, registers)
+    worthwhile = choose_tuned(True, N, min(D, CHANNELS.value))
+    return SS2DPlan(shape, variant, segments) if _family.runs(variant, device, worthwhile) else None
