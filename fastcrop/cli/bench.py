@@ -26,6 +26,7 @@ def run(args: Namespace) -> int:
     from fastcrop.bench.harness import machine, report
     from fastcrop.bench.harness.case import Result, Settings, run_case
     from fastcrop.bench.harness.job import Job, JobResult, run_job
+    from fastcrop.bench.peers import vmamba
 
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, but torch sees no GPU")
@@ -66,5 +67,5 @@ def run(args: Namespace) -> int:
             console.print("", report.job_table(suite.TITLE, jobs), *report.notes(jobs), sep="\n")
         failed |= any(case.ours is None for case in cases)
         failed |= any(job.ours is None and not job.skipped for job in jobs)
-    console.print("", *report.legend(device), sep="\n")
+    console.print("", *report.legend(device), *vmamba.advice(device), sep="\n")
     return int(failed)

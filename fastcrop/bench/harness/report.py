@@ -8,7 +8,6 @@ from rich.table import Table
 from fastcrop.bench.harness.case import Measurement, Result
 from fastcrop.bench.harness.job import JobResult
 from fastcrop.bench.harness.machine import Limits
-from fastcrop.bench.peers import vmamba as vmamba_peer
 
 
 def limits_line(limits: Limits, dtype: str) -> str:
@@ -84,10 +83,6 @@ def legend(device: torch.device) -> Iterator[str]:
     yield "Limit: the least time that the measured limits allow, over the time taken."
     if device.type == "cuda":
         yield "ms is under CUDA graph replay from a cold cache, except for peers that loop in Python."
-    if not vmamba_peer.is_installed():
-        yield "To add VMamba's own code, put its classification/models folder on PYTHONPATH."
-    elif not vmamba_peer.runs_on(device):
-        yield "To add VMamba's own code on a GPU, build its oflex extension."
 
 
 def _pass(result: Result) -> str:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
@@ -30,6 +30,13 @@ def runs_on(device: torch.device) -> bool:
     return is_installed() and (
         device.type != "cuda" or importlib.import_module("csms6s").WITH_SELECTIVESCAN_OFLEX
     )
+
+
+def advice(device: torch.device) -> Iterator[str]:
+    if not is_installed():
+        yield "To add VMamba's own code, put its classification/models folder on PYTHONPATH."
+    elif not runs_on(device):
+        yield "To add VMamba's own code on a GPU, build its oflex extension."
 
 
 def label(device: torch.device) -> str:
