@@ -1,12 +1,14 @@
-"""Introducing the operators to PyTorch's FLOP counter and ONNX exporters, once something imports them.
+"""Introducing the operators to PyTorch's FLOP counter and ONNX exporters, in processes that use them.
 
-Importing those tools here would bring Triton and ONNX, and seconds of delay, into every process.
+Importing those tools here would bring Triton and ONNX, and seconds of delay, into every process. Instead,
+each call that goes through the dispatcher, as theirs do, looks whether one has been imported. By then the
+tool may have copied its table, so the first introduction also goes to the instances that exist.
 """
 
+import gc
 import sys
 import warnings
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -15,18 +17,33 @@ import torch
 from fastcrop.flops import FORMULAS
 
 
+def _instances(kind: type) -> list[Any]:
+    kinds = kind, *kind.__subclasses__()
+    return [referrer for referrer in gc.get_referrers(*kinds) if type(referrer) in kinds]
+
+
 def _count_flops(flop_counter: ModuleType) -> None:
+    counters = _instances(flop_counter.FlopCounterMode)
     for name, formula in FORMULAS.items():
-        flop_counter.register_flop_formula(getattr(torch.ops.fastcrop, name))(formula)
+        operator = getattr(torch.ops.fastcrop, name)
+        if operator not in flop_counter.flop_registry:
+            flop_counter.register_flop_formula(operator)(formula)
+        for counter in counters:
+            counter.flop_registry.setdefault(operator, flop_counter.flop_registry[operator])
 
 
 def _translate_to_onnx(_: ModuleType) -> None:
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
     from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
     from fastcrop.onnx import TRANSLATIONS
 
+    registries = _instances(ONNXRegistry)
     for operator, translation in TRANSLATIONS.items():
-        onnx_impl(operator, trace_only=True)(translation)
+        function = onnx_impl(operator, trace_only=True)(translation)
+        for registry in registries:
+            if not registry.is_registered(operator):
+                registry.register_op(operator, function)
 
 
 def _refuse_legacy_onnx(onnx: ModuleType) -> None:
@@ -44,39 +61,10 @@ _PENDING: dict[str, Callable[[ModuleType], None]] = {
 }
 
 
-def install() -> None:
-    for name in _PENDING.keys() & sys.modules.keys():
-        _introduce(sys.modules[name])
-    sys.meta_path.insert(0, _Watcher())
-
-
-def _introduce(module: ModuleType) -> None:
-    try:
-        _PENDING.pop(module.__name__)(module)
-    except Exception as error:  # a change in PyTorch must not break somebody else's import
-        warnings.warn(f"fastcrop could not register with {module.__name__}: {error!r}", stacklevel=2)
-
-
-class _Watcher:
-    """Leaves finding and loading to the other finders, and acts when a pending module has run."""
-
-    def find_spec(self, name: str, *location: Any) -> ModuleSpec | None:
-        if name not in _PENDING:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, *location) for finder in others)), None)
-        if spec is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _introduce(module)
+def introduce_operators() -> None:
+    for name in tuple(_PENDING):
+        if name in sys.modules and (introduce := _PENDING.pop(name, None)):
+            try:
+                introduce(sys.modules[name])
+            except Exception as error:  # a change in PyTorch must not break a call that does not use the tool
+                warnings.warn(f"fastcrop could not register with {name}: {error!r}", stacklevel=2)

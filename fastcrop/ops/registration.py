@@ -20,6 +20,8 @@ from fastcrop.ops.checks import tensors_in
 _frames: Any = _C._dynamo.eval_frame
 _library = torch.library.Library("fastcrop", "FRAGMENT")
 
+dispatch_listeners: list[Callable[[], None]] = []  # called whenever the dispatcher runs a kernel or a fake
+
 
 def register_operator(
     name: str,
@@ -42,7 +44,6 @@ def register_operator(
     """
     qualified = f"fastcrop::{name}"
 
-    @_untraced
     def kernel(*args: Any) -> Any:
         if check:
             check(*args)
@@ -51,11 +52,11 @@ def register_operator(
     schema = torch.library.infer_schema(function, mutates_args=())
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.fastcrop, name).default
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, partial(_announced, kernel), "CompositeExplicitAutograd")
     _library.impl(name, _autograd_kernel(operator, save, differentiate), "Autograd")
     # PyTorch's own fallback overlooks lists of optional tensors.
     _library.impl(name, lambda *args: operator(*tree_map_only(Tensor, Tensor.resolve_neg, args)), "Negative")
-    torch.library.register_fake(qualified, fake, lib=_library)
+    torch.library.register_fake(qualified, partial(_announced, fake), lib=_library)
     torch.library.register_vmap(qualified, partial(_one_at_a_time, operator), lib=_library)
     record = _node(qualified, Function, function, save, differentiate) if differentiate else operator
 
@@ -74,6 +75,13 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
+
+
+@_untraced
+def _announced(implementation: Callable[..., Any], *args: Any) -> Any:
+    for listener in dispatch_listeners:
+        listener()
+    return implementation(*args)
 
 
 def _is_observed(args: Sequence[Any]) -> bool:

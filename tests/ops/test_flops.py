@@ -44,15 +44,18 @@ def test_fvcore_s_handles_read_a_traced_graph(call):
     assert count == EXPECTED[type(call)] // 2
 
 
-@pytest.mark.parametrize("imported_first", [False, True])
-def test_either_order_of_imports_and_nothing_heavy_in_ours(imported_first, pytestconfig):
+def test_a_first_count_is_right_and_our_import_is_light_and_hooks_no_other(pytestconfig):
     script = f"""
-import sys, torch{", torch.utils.flop_counter" * imported_first}
-before = set(sys.modules)
+import sys, torch
+modules, finders = set(sys.modules), list(sys.meta_path)
 import fastcrop
-heavy = {{"triton", "torch._dynamo", "torch.onnx", "onnx", "onnxscript"}} & (set(sys.modules) - before)
+heavy = {{"triton", "torch._dynamo", "torch.onnx", "onnx", "onnxscript"}} & (set(sys.modules) - modules)
 assert not heavy, heavy
+assert sys.meta_path == finders
 from torch.utils.flop_counter import FlopCounterMode
-assert torch.ops.fastcrop.ss2d in FlopCounterMode().flop_registry
+from tests.ops.calls import Core
+with torch.inference_mode(), FlopCounterMode(display=False) as counter:
+    Core()(**Core().inputs(1, 1))
+assert counter.get_total_flops() == {EXPECTED[Core]}
 """
     subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, check=True)
