@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastcrop.triton_kernels.choice import tunable
 from fastcrop.triton_kernels.common import steps
 
 NOBODY = tl.constexpr(-1)
@@ -93,9 +94,11 @@ def assign_targets(
     tl.store(matches_ptr + problem * Q + lane, owner, (lane < Q) & (owner != NOBODY))
 
 
-def choose_warps(lanes: int) -> int:
+@tunable
+def choose_warps(lanes: int) -> list[int]:
     """As few as hold the lanes in registers: one warp reduces by shuffles alone."""
-    return max(lanes // 256, 1)
+    fewest = max(lanes // 256, 1)
+    return [fewest, *(warps for warps in (2, 4) if warps > fewest)]
 
 
 def forward(cost: Tensor, valid: Tensor, matches: Tensor) -> None:

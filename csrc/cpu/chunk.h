@@ -13,9 +13,19 @@ constexpr int kBlock = 16;  // channels: one cache line
 constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
+// A is kept finite, as infinity times a step or a decay of zero would be NaN. This one forgets the state
+// over any step above 1e-18, yet is small enough that the least decay, 2^-125, cancels it in a gradient.
+constexpr float kLeastA = -1e20f;
+
 using Block = Lanes<kBlock / kLanes>;
 using Wide = Lanes<4>;  // the same block at consecutive steps
 constexpr int kWideSteps = sizeof(Wide) / sizeof(Block);
+
+FASTCROP_INLINE Wide repeated(const Block& block) {
+  Wide wide;
+  FASTCROP_UNROLL for (int i = 0; i < 4; ++i) wide.part[i] = block.part[i % (kBlock / kLanes)];
+  return wide;
+}
 
 // The steps' B and C for one state.
 struct Coefficients {
@@ -34,28 +44,34 @@ struct Chunk {
   Block dt[skewed(kChunk)], dt_x[skewed(kChunk)];
   Block longest;  // the largest |dt|
 
-  // Applies softplus to dt in two passes, which call first(t) and second(t) for each step. Without
+  // Makes dt softplus(dt + bias) in two passes, which call first(t) and second(t) for each step. Without
   // kWithSlope, `slope` is scratch.
   template <bool kWithSlope, class First, class Second>
-  FASTCROP_INLINE void apply_softplus(Block* slope, First first, Second second) {
+  FASTCROP_INLINE void apply_softplus(const Block& bias, Block* slope, First first, Second second) {
     const int end = steps;
+    const Wide wide_bias = repeated(bias);
     for (int t = 0; t < end; t += kWideSteps) {
       FASTCROP_UNROLL for (int i = 0; i < kWideSteps; ++i) first(t + i);
-      exp_of_minus_abs(Wide::load(dt + t)).store(slope + t);
+      exp_of_minus_abs(Wide::load(dt + t) + wide_bias).store(slope + t);
     }
     // In one loop the dependency chain would be too long for the processor to overlap iterations.
     for (int t = 0; t < end; t += kWideSteps) {
       FASTCROP_UNROLL for (int i = 0; i < kWideSteps; ++i) second(t + i);
-      const Wide z = Wide::load(dt + t), e = Wide::load(slope + t);
+      const Wide z = Wide::load(dt + t) + wide_bias, e = Wide::load(slope + t);
       softplus(z, e).store(dt + t);
       if (kWithSlope) sigmoid(z, e).store(slope + t);
     }
   }
 
-  // To be called once dt is final.
-  FASTCROP_INLINE void find_longest() {
+  // To be called once dt is final. Meanwhile calls visit(t, dt[t]) for each step.
+  template <class Visit>
+  FASTCROP_INLINE void find_longest(Visit visit) {
     Block most = 0.0f;
-    for (int t = 0, end = steps; t < end; ++t) most = at_least(most, abs(dt[t]));
+    for (int t = 0, end = steps; t < end; ++t) {
+      const Block step = dt[t];
+      most = at_least(most, abs(step));
+      visit(t, step);
+    }
     longest = most;
   }
 
@@ -72,9 +88,8 @@ struct Chunk {
       }
       factors = clamped, scale = 1.0f;
     }
-    Block scales[kWideSteps], decays[kWideSteps];
-    FASTCROP_UNROLL for (Block& copy : scales) copy = scale;
-    const Wide wide_scale = Wide::load(scales);
+    Block decays[kWideSteps];
+    const Wide wide_scale = repeated(scale);
     for (int t = 0, end = steps; t < end; t += kWideSteps) {
       exp2_of_product(Wide::load(factors + t), wide_scale).store(decays);
       FASTCROP_UNROLL for (int i = 0; i < kWideSteps; ++i) visit(t + i, decays[i]);

@@ -16,16 +16,27 @@ FASTCROP_INLINE V polynomial(const V& x, const float (&coefficients)[N]) {
 }
 
 constexpr float kLeastExponent = -125.0f, kMostExponent = 128.0f;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+template <class V>
+FASTCROP_INLINE V exp2_of_fraction(const V& x) {
+  return polynomial(x, {1.0f, 0.693147144f, 0.240223513f, 0.0555050021f, 0.00966624557f, 0.00133335387f});
+}
 
 // 2^(x y), for a product between those two: exactly 1 at 0. Fused, the product is never rounded.
 template <class V>
 FASTCROP_INLINE V exp2_of_product(const V& x, const V& y) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const V rounded = x * y + kRounder;
-  const V fraction = x * y + (kRounder - rounded);
-  const V power =
-      polynomial(fraction, {1.0f, 0.693147144f, 0.240223513f, 0.0555050021f, 0.00966624557f, 0.00133335387f});
-  return add_low_bits_to_exponent(power, rounded);
+  return add_low_bits_to_exponent(exp2_of_fraction<V>(x * y + (kRounder - rounded)), rounded);
+}
+
+// exp(x) for x up to 88, which is exactly 0 from -88 down, and keeps any NaN.
+template <class V>
+FASTCROP_INLINE V exp_or_zero(const V& x) {
+  constexpr float kBiasedRounder = kRounder + 127;
+  const V clamped = at_least(x, -88.0f), rounded = clamped * kLog2E + kBiasedRounder;
+  return exp2_of_fraction<V>(clamped * kLog2E + (kBiasedRounder - rounded)) *
+         add_low_bits_to_exponent(V(0.0f), rounded);
 }
 
 template <class V>

@@ -133,4 +133,16 @@ FASTCROP_INLINE float total(Register value) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
+template <int K>
+FASTCROP_INLINE float largest(const Lanes<K>& value) {
+  Register most = value.part[0];
+  FASTCROP_UNROLL for (int i = 1; i < K; ++i) most = larger(value.part[i], most);
+  FASTCROP_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    Register other = most;
+    FASTCROP_UNROLL for (int lane = 0; lane < kLanes; ++lane) other[lane] = most[lane ^ half];
+    most = larger(other, most);
+  }
+  return most[0];
+}
+
 }  // namespace fastcrop

@@ -1,8 +1,15 @@
-// Threads. With torch imported first, OpenMP here is torch's own pool.
+// Threads. With torch imported first, OpenMP here is torch's own pool. Apple's compiler has no OpenMP,
+// so on macOS each call starts its threads.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <new>
+
+#if !defined(_OPENMP)
+#include <future>
+#include <vector>
+#endif
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -26,17 +33,25 @@ struct FlushSubnormals {
 // Calls work(0) to work(workers - 1). Work is tied to the index, not to a thread, so results repeat.
 template <class Work>
 Status run_workers(int workers, Work work) {
-  int status = kOk;
-#pragma omp parallel for schedule(static) reduction(max : status) if (workers > 1)
-  for (int worker = 0; worker < workers; ++worker) {
+  std::atomic<Status> status = kOk;
+  const auto run = [&](int worker) {
     [[maybe_unused]] FlushSubnormals guard;
     try {
       work(worker);
     } catch (const std::bad_alloc&) {
       status = kOutOfMemory;
     }
-  }
-  return Status(status);
+  };
+#if defined(_OPENMP)
+#pragma omp parallel for schedule(static) if (workers > 1)
+  for (int worker = 0; worker < workers; ++worker) run(worker);
+#else
+  std::vector<std::future<void> > others;
+  for (int worker = 1; worker < workers; ++worker) others.push_back(std::async(run, worker));
+  run(0);
+  for (auto& other : others) other.get();  // runs it here if no thread could be started
+#endif
+  return status;
 }
 
 template <class Visit>

@@ -2,43 +2,88 @@
 // chunk of steps is transposed in registers on its way in and out.
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
+#include "array.h"
 #include "pages.h"
 #include "parallel.h"
 #include "transpose.h"
 
 namespace fastcrop {
 
-// An array whose last dimension is contiguous.
-struct Strided {
-  float* data;
-  int64_t strides[3];
-};
-
-// Mirrored by Problem in fastcrop/ops/selective_scan/cpu.py. Plain pointers are contiguous fp32.
+// Mirrored by Problem in fastcrop/ops/selective_scan/cpu.py. Arrays run along the steps with unit stride,
+// and plain pointers are contiguous fp32.
 struct ScanProblem {
   int64_t batch, dim, length, states, groups, softplus;
-  int64_t parts, workers;  // a group's channel blocks are shared out in `parts`
-  Strided u, delta, B, C, z, y, dy, du, d_delta, dz;
+  int64_t parts, workers;                     // a group's channel blocks are shared out in `parts`
+  Array u, delta, z, y, dy, du, d_delta, dz;  // (batch, dim, L)
+  Array B, C, dB, dC;                         // (batch, groups, N, L)
   const float *A, *D, *delta_bias;
   float *last_state, *checkpoints;
   const float* d_last_state;
-  float* d_coefficients;  // (batch, groups, parts, B and C's states, length)
-  float* d_parameters;    // (batch, dim, states + 2): A, D, the bias
+  float *dA, *dD, *d_bias;
 };
 
 namespace {
 
-constexpr int kChunk = 64;            // CHUNK in arguments.py
+constexpr int kChunk = 64;            // CHUNK in triton_kernels/selective_scan/arguments.py
 constexpr int kMaxColumns = 256 + 2;  // a table's rows at the most states
 
 // A tile is more streams than the processor follows by itself, and has as many cache lines as steps.
 struct Prefetch {
-  uintptr_t corner, stride;  // not pointers, as the tile may reach past its array
+  uintptr_t corner, stride, quarter;  // not pointers, as the tile may reach past its array
 
   FASTCROP_INLINE void operator()(unsigned line) const {
-    __builtin_prefetch(reinterpret_cast<void*>(corner + line / 4 * stride + line % 4 * 64), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(corner + line / 4 * stride + line % 4 * quarter), 0, 2);
+  }
+};
+
+// What backward adds up once every worker has finished, in a fixed order, so that results repeat.
+class PartialGradients {
+ public:
+  explicit PartialGradients(const ScanProblem& problem)
+      : p(problem),
+        of_coefficients(new float[p.batch * p.groups * p.parts * 2 * p.states * p.length]),
+        of_parameters(new float[p.batch * p.dim * (p.states + 2)]) {}
+
+  // The row for B's state n or, from N on, for C's.
+  float* coefficients(int64_t image, int64_t group, int64_t part, int64_t n) const {
+    return &of_coefficients[(((image * p.groups + group) * p.parts + part) * 2 * p.states + n) * p.length];
+  }
+
+  // A's states, then D and the bias.
+  float* parameters(int64_t image, int64_t channel) const {
+    return &of_parameters[(image * p.dim + channel) * (p.states + 2)];
+  }
+
+  void add_up(int worker) const {
+    for_each_item(worker, p.workers, p.batch * p.groups * 2 * p.states, [&](int64_t item) {
+      const int64_t n = item % (2 * p.states), group = item / (2 * p.states) % p.groups,
+                    image = item / (2 * p.states) / p.groups;
+      float* sum = coefficients(image, group, 0, n);
+      for (int64_t part = 1; part < p.parts; ++part) add(coefficients(image, group, part, n), p.length, sum);
+      const Array& target = n < p.states ? p.dB : p.dC;
+      target.write(target.at(image, group, n % p.states), p.length, sum);
+    });
+    const int64_t first = p.dim * worker / p.workers, end = p.dim * (worker + 1) / p.workers;
+    for (int64_t image = 1; image < p.batch; ++image) {
+      add(parameters(image, first), (end - first) * (p.states + 2), parameters(0, first));
+    }
+    for (int64_t channel = first; channel < end; ++channel) {
+      const float* sums = parameters(0, channel);
+      std::copy_n(sums, p.states, p.dA + channel * p.states);
+      if (p.dD) p.dD[channel] = sums[p.states];
+      if (p.d_bias) p.d_bias[channel] = sums[p.states + 1];
+    }
+  }
+
+ private:
+  const ScanProblem& p;
+  std::unique_ptr<float[]> of_coefficients, of_parameters;
+
+  static void add(const float* values, int64_t count, float* sums) {
+    for (int64_t i = 0; i < count; ++i) sums[i] += values[i];
   }
 };
 
@@ -79,7 +124,7 @@ class Scanner {
   }
 
   // Spans of steps are the outer loop, so that B's and C's gradients are totalled over lanes only once.
-  void backward() {
+  void backward(const PartialGradients& partials) {
     const int64_t blocks = end_block - first_block;
     table.resize(blocks * table_rows());
     d_table.assign(blocks * table_rows(), 0.0f);
@@ -105,11 +150,11 @@ class Scanner {
                              &d_coefficients[(index - first) * 2 * states * kChunk]);
         }
       }
-      store_coefficient_gradients(first * kChunk, std::min(end * kChunk, p.length));
+      store_coefficient_gradients(partials, first * kChunk, std::min(end * kChunk, p.length));
     }
     for (int64_t i = 0; i < blocks; ++i) {
       enter_block(first_block + i);
-      store_columns(p.d_parameters + sequence() * table_rows(), table_rows(), &d_table[i * table_rows()],
+      store_columns(partials.parameters(image, channel), table_rows(), &d_table[i * table_rows()],
                     table_rows());
     }
   }
@@ -127,7 +172,7 @@ class Scanner {
   int64_t channel, start;                // the tile's corner
   int64_t next_channel, next_start;      // the next tile's
   int live, count;                       // its real channels and steps
-  std::vector<float> coefficient_rows;   // (B and C's states, step): copies, where the chunk is padded
+  std::vector<float> coefficient_rows;   // (B and C's states, step): copies, if padded or of bf16
   std::vector<Register> d_coefficients;  // (chunk, B and C's states, step)
   Chunk<kChunk> chunk;
   Block u[skewed(kChunk)], slope[skewed(kChunk)], z[skewed(kChunk)], y[skewed(kChunk)];
@@ -135,11 +180,12 @@ class Scanner {
   int table_rows() const { return states + 2; }
   int64_t sequence() const { return image * p.dim + channel; }
   float* checkpoint(int64_t index) const { return p.checkpoints + (sequence() * chunks + index) * states; }
-  const float* coefficient_row(const Strided& array, int n) const {
-    return corner(array, group, start) + n * array.strides[2];
+  bool copies_coefficients() const { return count < chunk.steps || p.B.dtype != kFloat32; }
+  const float* coefficient_row(const Array& array, int n) const {
+    return reinterpret_cast<const float*>(array.at(image, group, n, start));
   }
   Coefficients coefficients(int n) const {
-    if (count < chunk.steps)
+    if (copies_coefficients())
       return {&coefficient_rows[n * kChunk], &coefficient_rows[(states + n) * kChunk], 1};
     return {coefficient_row(p.B, n), coefficient_row(p.C, n), 1};
   }
@@ -153,11 +199,12 @@ class Scanner {
     start = index * kChunk;
     count = std::min<int64_t>(kChunk, p.length - start);
     chunk.steps = round_up(count, kWideSteps);
-    if (count == chunk.steps) return;
+    if (!copies_coefficients()) return;
     float* row = coefficient_rows.data();
-    for (const Strided* array : {&p.B, &p.C}) {
+    for (const Array* array : {&p.B, &p.C}) {
       for (int n = 0; n < states; ++n, row += kChunk) {
-        std::fill(std::copy_n(coefficient_row(*array, n), count, row), row + chunk.steps, 0.0f);
+        array->read(array->at(image, group, n, start), count, row);
+        std::fill(row + count, row + chunk.steps, 0.0f);
       }
     }
   }
@@ -167,40 +214,49 @@ class Scanner {
     next_start = index * kChunk;
   }
 
-  Prefetch prefetch_next(const Strided& array) const {
+  Prefetch prefetch_next(const Array& array) const {
     if (!array.data) return {};
-    return {uintptr_t(corner(array, next_channel, next_start)), sizeof(float) * array.strides[1]};
+    return {uintptr_t(array.at(image, next_channel, next_start)), uintptr_t(array.strides[1]),
+            uintptr_t(kChunk / 4 * array.strides[2])};
   }
 
   // Lanes past the last channel load zeros, and their results are dropped.
   void load_columns(const float* first, int64_t stride, Block* blocks, int columns) const {
     static constexpr float zeros[kMaxColumns] = {};
-    const float* rows[kBlock];
-    for (int lane = 0; lane < kBlock; ++lane) rows[lane] = lane < live ? first + lane * stride : zeros;
-    rows_to_blocks(rows, columns, blocks);
+    rows_to_blocks([=, live = live](int lane) { return lane < live ? first + lane * stride : zeros; },
+                   columns, blocks);
   }
 
   void store_columns(float* first, int64_t stride, const Block* blocks, int columns) const {
-    float dropped[kMaxColumns], *rows[kBlock];
-    for (int lane = 0; lane < kBlock; ++lane) rows[lane] = lane < live ? first + lane * stride : dropped;
-    blocks_to_rows(blocks, columns, rows);
+    float dropped[kMaxColumns];
+    blocks_to_rows(blocks, columns,
+                   [&, live = live](int lane) { return lane < live ? first + lane * stride : dropped; });
   }
 
-  float* corner(const Strided& array, int64_t first_channel, int64_t first_step) const {
-    return array.data + image * array.strides[0] + first_channel * array.strides[1] + first_step;
-  }
-
-  void load_tile(const Strided& array, Block* tile) const {
-    load_columns(corner(array, channel, start), array.strides[1], tile, count);
+  void load_tile(const Array& array, Block* tile) const {
+    const char* corner = array.at(image, channel, start);
+    if (array.dtype == kFloat32) {
+      load_columns(reinterpret_cast<const float*>(corner), array.strides[1] / 4, tile, count);
+    } else {
+      float wide[kBlock][kChunk];
+      for (int lane = 0; lane < live; ++lane) array.read(corner + lane * array.strides[1], count, wide[lane]);
+      load_columns(wide[0], kChunk, tile, count);
+    }
     std::fill(tile + count, tile + chunk.steps, 0.0f);
   }
 
-  void store_tile(const Strided& array, const Block* tile) const {
-    store_columns(corner(array, channel, start), array.strides[1], tile, count);
+  void store_tile(const Array& array, const Block* tile) const {
+    char* corner = array.at(image, channel, start);
+    if (array.dtype == kFloat32)
+      return store_columns(reinterpret_cast<float*>(corner), array.strides[1] / 4, tile, count);
+    float wide[kBlock][kChunk];
+    store_columns(wide[0], kChunk, tile, count);
+    for (int lane = 0; lane < live; ++lane) array.write(corner + lane * array.strides[1], count, wide[lane]);
   }
 
   void load_parameters(Block* rows) const {
     load_columns(p.A + channel * states, states, rows, states);
+    for (int n = 0; n < states; ++n) rows[n] = at_least(rows[n], kLeastA);
     rows[states] = rows[states + 1] = 0.0f;
     if (p.D) load_columns(p.D + channel, 1, rows + states, 1);
     if (p.delta_bias) load_columns(p.delta_bias + channel, 1, rows + states + 1, 1);
@@ -213,7 +269,6 @@ class Scanner {
     load_tile(p.delta, chunk.dt);
     const Block skip = parameters[states], bias = parameters[states + 1];
     const int steps = chunk.steps;
-    for (int t = 0; t < steps; ++t) chunk.dt[t] += bias;
 
     // Spread over both passes, the requests seldom fill the processor's queue.
     const Prefetch next_u = prefetch_next(p.u), next_delta = prefetch_next(p.delta),
@@ -225,21 +280,26 @@ class Scanner {
       if (kBackward) next_du(t), next_d_delta(t);
     };
     if (p.softplus) {
-      chunk.template apply_softplus<kBackward>(slope, first, second);
-    } else if (kBackward) {
-      std::fill_n(slope, steps, 1.0f);
+      chunk.template apply_softplus<kBackward>(bias, slope, first, second);
+    } else {
+      for (int t = 0; t < steps; ++t) chunk.dt[t] += bias, slope[t] = 1.0f;
     }
     for (int t = p.softplus ? steps : 0; t < kChunk; ++t) first(t), second(t);
 
     for (int t = count; t < steps; ++t) chunk.dt[t] = slope[t] = 0.0f;  // padding leaves the state alone
-    chunk.find_longest();
-    for (int t = 0; t < steps; ++t) chunk.dt_x[t] = chunk.dt[t] * u[t];
-    for (int t = 0; (!kBackward || p.z.data) && t < steps; ++t) y[t] = skip * u[t];
+    if (is_one_plain_state()) return chunk.find_longest([](int, const Block&) {});
+    const bool needs_y = !kBackward || p.z.data;
+    chunk.find_longest([&](int t, const Block& dt) {
+      const Block input = u[t];
+      chunk.dt_x[t] = dt * input;
+      if (needs_y) y[t] = skip * input;
+    });
     if (p.z.data) load_tile(p.z, z);
   }
 
   void scan_tile(const Block* parameters) {
     load_steps<false>(parameters);
+    if (is_one_plain_state()) return scan_one_state(parameters);
     for (int n = 0; n < states; ++n)
       carried[n] = chunk.advance(carried[n], parameters[n], coefficients(n), y);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
@@ -251,6 +311,7 @@ class Scanner {
 
   void differentiate_tile(const Block* parameters, Block* d_parameters, Block* adjoints, Register* d_BC) {
     load_steps<true>(parameters);
+    if (is_one_plain_state()) return differentiate_one_state(parameters, d_parameters, *adjoints, d_BC);
     ChunkGradients<kChunk> grads(chunk.steps);
     load_tile(p.dy, grads.dy);
     for (int t = 0; p.z.data && t < chunk.steps; t += kWideSteps) {
@@ -280,24 +341,75 @@ class Scanner {
     store_tile(p.d_delta, d_delta);
   }
 
-  void store_coefficient_gradients(int64_t first, int64_t end) const {
-    float* row = p.d_coefficients + ((image * p.groups + group) * p.parts + part) * 2 * states * p.length;
-    for (int n = 0; n < 2 * states; ++n, row += p.length) {
-      for (int t = 0; t < end - first; ++t) {
-        row[first + t] = total(d_coefficients[(t / kChunk * 2 * states + n) * kChunk + t % kChunk]);
+  // One state is so little arithmetic that the separate passes above, whose arrays overflow the first-level
+  // cache, would take much of the time. These two leave their results in `u` and `slope`.
+  bool is_one_plain_state() const { return states == 1 && !p.z.data; }
+
+  void scan_one_state(const Block* parameters) {
+    const Coefficients at = coefficients(0);
+    const Block skip = parameters[1];
+    Block h = carried[0];
+    chunk.for_each_decay(parameters[0], [&](int t, const Block& decay) {
+      const Block input = u[t], decayed = decay * h;
+      h = decayed + chunk.dt[t] * input * at.B[t];
+      u[t] = skip * input + h * at.C[t];
+    });
+    carried[0] = h;
+    store_tile(p.y, u);
+  }
+
+  void differentiate_one_state(const Block* parameters, Block* d_parameters, Block& adjoint, Register* dB) {
+    const Coefficients at = coefficients(0);
+    const Block A = parameters[0], skip = parameters[1];
+    Block *dy = y, *decays = z, *decayed = chunk.dt_x;  // all three are free here
+    Register* dC = dB + kChunk;
+    load_tile(p.dy, dy);
+    Block h = entering[0];
+    chunk.for_each_decay(A, [&](int t, const Block& decay) {
+      const Block kept = decay * h;
+      decays[t] = decay, decayed[t] = kept;
+      h = kept + chunk.dt[t] * u[t] * at.B[t];
+      dC[t] = add_folded_product(dC[t], dy[t], h);
+    });
+    Block g = adjoint, dA = 0.0f, d_skip = 0.0f, d_bias = 0.0f;
+    for (int t = chunk.steps - 1; t >= 0; --t) {
+      const Block dt = chunk.dt[t], input = u[t], d_output = dy[t];
+      g += d_output * at.C[t];
+      const Block d_exponent = g * decayed[t], d_dt_x = g * at.B[t];
+      dB[t] = add_folded_product(dB[t], g, dt * input);
+      g = g * decays[t];
+      dA += d_exponent * dt, d_skip += d_output * input;
+      d_bias += slope[t] = (d_exponent * A + d_dt_x * input) * slope[t];
+      u[t] = d_dt_x * dt + skip * d_output;
+    }
+    adjoint = g;
+    d_parameters[0] += dA, d_parameters[1] += d_skip, d_parameters[2] += d_bias;
+    store_tile(p.du, u);
+    store_tile(p.d_delta, slope);
+  }
+
+  void store_coefficient_gradients(const PartialGradients& partials, int64_t first, int64_t end) const {
+    for (int n = 0; n < 2 * states; ++n) {
+      float* row = partials.coefficients(image, group, part, n);
+      for (int64_t step = first; step < end; step += kChunk) {
+        const Register* sums = &d_coefficients[((step - first) / kChunk * 2 * states + n) * kChunk];
+        store_totals(sums, std::min<int64_t>(kChunk, end - step), row + step);
       }
     }
   }
 };
 
-template <void (Scanner::*kPass)()>
-Status run(const ScanProblem& p) {
-  prefer_huge_pages({p.y.data, p.du.data, p.d_delta.data, p.dz.data}, p.batch * p.dim * p.length);
+template <class Pass>
+Status run(const ScanProblem& p, Pass pass) {
+  for (const Array* output : {&p.y, &p.du, &p.d_delta, &p.dz}) {
+    const int64_t bytes = p.batch * p.dim * p.length * output->strides[2];
+    prefer_huge_pages({reinterpret_cast<float*>(output->data)}, bytes / sizeof(float));
+  }
   return run_workers(p.workers, [&](int worker) {
     Scanner scanner(p);
     for_each_item(worker, p.workers, p.batch * p.groups * p.parts, [&](int64_t item) {
       scanner.enter_item(item);
-      (scanner.*kPass)();
+      pass(scanner);
     });
   });
 }
@@ -305,10 +417,16 @@ Status run(const ScanProblem& p) {
 }  // namespace
 
 FASTCROP_EXPORT int selective_scan_forward(const ScanProblem* problem) {
-  return run<&Scanner::forward>(*problem);
+  return run(*problem, [](Scanner& scanner) { scanner.forward(); });
 }
-FASTCROP_EXPORT int selective_scan_backward(const ScanProblem* problem) {
-  return run<&Scanner::backward>(*problem);
+
+FASTCROP_EXPORT int selective_scan_backward(const ScanProblem* problem) try {
+  const PartialGradients partials(*problem);
+  if (const Status status = run(*problem, [&](Scanner& scanner) { scanner.backward(partials); }))
+    return status;
+  return run_workers(problem->workers, [&](int worker) { partials.add_up(worker); });
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 }  // namespace fastcrop

@@ -153,7 +153,7 @@ class Walker {
           column[rank * kBlock] = p.dt_bias[channel];
           column[(rank + 1) * kBlock] = p.Ds[channel];
           for (int n = 0; n < states; ++n)
-            column[(rank + 2 + n) * kBlock] = -std::exp(p.A_logs[channel * states + n]);
+            column[(rank + 2 + n) * kBlock] = std::max(-std::exp(p.A_logs[channel * states + n]), kLeastA);
         }
       }
     }
@@ -234,10 +234,11 @@ class Walker {
     multiply(
         chunk.steps, rank, parameter(block, rank), [&](int t, int r) { return low_rank[t * pitch + r]; },
         [&](int r) { return weights[r]; }, [&](int t, const Block& delta) { chunk.dt[t] = delta; });
+    // The bias is in already, and adding -0 compiles to nothing.
     chunk.template apply_softplus<kWithSlope>(
-        slope, [&](int t) FASTCROP_KEEP { (prefetch(maps + block * kBlock + upcoming[t]), ...); },
+        -0.0f, slope, [&](int t) FASTCROP_KEEP { (prefetch(maps + block * kBlock + upcoming[t]), ...); },
         [](int) {});
-    chunk.find_longest();
+    chunk.find_longest([](int, const Block&) {});
   }
 
   void gather_input(int64_t block) {

@@ -57,7 +57,11 @@ struct Strand {
   FASTCROP_DEVICE float parameter(const float* table, int row) const {
     return __ldg(advanced(table + channel, row, all.channels * sizeof(float)));
   }
-  FASTCROP_DEVICE float A(int which, int n) const { return parameter(all.A, which * all.states + n); }
+  // Kept finite, as infinity times a step or a decay of zero would be NaN. A NaN stays one.
+  FASTCROP_DEVICE float A(int which, int n) const {
+    const float given = parameter(all.A, which * all.states + n);
+    return given < -1e30f ? -1e30f : given;
+  }
 };
 
 }  // namespace fastcrop

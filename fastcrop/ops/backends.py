@@ -17,12 +17,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastcrop.ops.autocast import is_autocast_enabled
+from fastcrop.ops.autocast import device_type, is_autocast_enabled
 from fastcrop.ops.checks import tensors_in
 
 BACKENDS = ("triton", "cuda", "cpu", "reference")
 _PREFERRED = {"cuda": ("triton", "cuda"), "cpu": ("cpu",)}
 _LAST_RESORT = ("reference",)
+
+# Each is told the names of an operator and a backend when that pair first runs.
+first_use_listeners: list[Callable[[str, str], None]] = []
 
 
 class BackendError(RuntimeError):
@@ -55,6 +58,7 @@ class Backends:
         self._failures: set[tuple[str, torch.device, torch.dtype, int]] = set()
         self._latest: dict[tuple[str, torch.dtype], str] = {}
         self._warned: set[str] = set()
+        self._used: set[str] = set()
         self._visits_cpu = False
 
     def candidates(self, device: torch.device, dtype: torch.dtype, backend: str | None = None) -> list[str]:
@@ -72,7 +76,7 @@ class Backends:
         A backend raises NotImplementedError for a call that it does not cover, and is tried again
         on the next. After any other failure it is left out for that device, dtype and last size.
         """
-        kind = "cuda" if lead.is_cuda else "cpu" if lead.is_cpu else lead.device.type
+        kind = device_type(lead)
         if kind == "cuda" and lead.get_device() != torch.cuda.current_device():
             with torch.cuda.device(lead.device):
                 return self.run(step, backend, lead, *args)
@@ -86,7 +90,7 @@ class Backends:
                 continue
             self._latest[kind, lead.dtype] = name
             try:
-                return getattr(self._load(name, lead), step)(lead, *args)
+                return self._call(name, step, lead, args)
             except (torch.OutOfMemoryError, MemoryError):
                 raise
             except Exception as error:
@@ -95,7 +99,7 @@ class Backends:
                 self._warn_once(name, f"is falling back from {name!r} to a slower backend: {error}")
         if len(names) > 1:
             self._latest[kind, lead.dtype] = names[-1]
-        return getattr(self._load(names[-1], lead), step)(lead, *args)
+        return self._call(names[-1], step, lead, args)
 
     def through_cpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Let an operator that has an argument `backend` serve MPS and other devices from the CPU.
@@ -131,6 +135,14 @@ class Backends:
         if backend := requested_backend(backend):
             return (backend,)
         return _LAST_RESORT if dtype == torch.float64 else self._preferred.get(kind, _LAST_RESORT)
+
+    def _call(self, name: str, step: str, lead: Tensor, args: Sequence[Any]) -> Any:
+        result = getattr(self._load(name, lead), step)(lead, *args)
+        if name not in self._used:
+            self._used.add(name)
+            for listener in first_use_listeners:
+                listener(self.operator, name)
+        return result
 
     def _load(self, name: str, lead: Tensor) -> ModuleType:
         if name not in self.modules:

@@ -1,6 +1,7 @@
 """Argument checks. Native code trusts its inputs, so everything is refused here first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_STATES = 256
+_MOST_SIGNATURES = 4096
 
 
 def check_tensor(
@@ -34,10 +36,39 @@ def check_tensor(
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(tensor.shape)}")
 
 
+def once_per_signature(check: Callable[..., None]) -> Callable[..., None]:
+    """Skip `check` for arguments like some that passed. It must read no tensor's strides or values."""
+    passed: set[tuple[Any, ...]] = set()
+
+    @wraps(check)
+    def remembering(*args: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return check(*args)
+        key = tuple([(a.shape, a.dtype, a.device, a.layout) if isinstance(a, Tensor) else a for a in args])
+        try:
+            if key in passed:
+                return None
+        except TypeError:  # a symbolic size, or an argument that is neither a tensor nor hashable
+            return check(*args)
+        check(*args)
+        if len(passed) == _MOST_SIGNATURES:
+            passed.clear()
+        return passed.add(key)
+
+    return remembering
+
+
 def check_states(name: str, A: Tensor) -> int:
     if not 1 <= (states := A.shape[-1]) <= MAX_STATES:
         raise ValueError(f"{name} must have 1 to {MAX_STATES} states (its last size), got {states}")
     return states
+
+
+def are_tensors(*values: object) -> bool:
+    for value in values:  # noqa: SIM110 (`all` is three times slower)
+        if not isinstance(value, Tensor):
+            return False
+    return True
 
 
 def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,8 @@ def struct(*groups: tuple[Any, str]) -> Any:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-# csrc/cuda/array.h: a tensor of up to four dimensions, with strides in bytes.
+# array.h in csrc/cuda/ and csrc/cpu/: a tensor of up to four dimensions, with strides in bytes.
+# The last stride also fills the places that are left.
 Array = struct((ctypes.c_void_p, "data"), (ctypes.c_int, "dtype in_fours"), (ctypes.c_int64 * 4, "stride"))
 
 
@@ -65,22 +66,48 @@ def _field_types(kind: Any) -> dict[str, Any]:
     return dict(kind._fields_)
 
 
+@lru_cache(maxsize=1024)
+def _array_layout(
+    dtype: torch.dtype, strides: tuple[int, ...], width: int, misalignment: int
+) -> tuple[Any, ...]:
+    in_fours = strides[-1] == 1 and math.gcd(misalignment // dtype.itemsize, width, *strides[:-1]) % 4 == 0
+    in_bytes = [dtype.itemsize * stride for stride in (*strides, *strides[-1:] * 3)[:4]]
+    return _DTYPES[dtype], in_fours, (ctypes.c_int64 * 4)(*in_bytes)
+
+
 def _array(tensor: Tensor) -> Any:
-    address, size, strides = tensor.data_ptr(), tensor.element_size(), tensor.stride()
-    in_fours = strides[-1] == 1 and math.gcd(address // size, tensor.shape[-1], *strides[:-1]) % 4 == 0
-    return Array(address, _DTYPES[tensor.dtype], in_fours, tuple(size * stride for stride in strides))
+    address = tensor.data_ptr()
+    return Array(address, *_array_layout(tensor.dtype, tensor.stride(), tensor.shape[-1], address % 16))
 
 
-def _packed(kind: Any, value: Any) -> Any:
+def _packed(kind: Any, fields: dict[str, Any]) -> Any:
     """A dict fills a struct, leaving None as zeros; a tensor becomes an `Array` or a pointer."""
-    if isinstance(value, dict):
-        types = _field_types(kind)
-        return kind(**{name: _packed(types[name], v) for name, v in value.items() if v is not None})
-    if not isinstance(value, Tensor):
-        if kind is ctypes.c_int and value >= 2**30:  # leaves kernels room to round up, and to count bytes
+    packed, types = kind(), _field_types(kind)
+    for name, value in fields.items():
+        if value is None:
+            continue
+        if (field := types[name]) is Array:
+            value = _array(value)
+        elif field is ctypes.c_void_p and isinstance(value, Tensor):
+            value = value.data_ptr()
+        elif field is ctypes.c_int and value >= 2**30:  # leaves kernels room to round up, and to count bytes
             raise NotImplementedError(f"each size must be below 2^30, got {value}")
-        return value
-    return _array(value) if kind is Array else value.data_ptr()
+        elif type(value) is dict:
+            value = _packed(field, value)
+        setattr(packed, name, value)
+    return packed
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """As an `Array` of csrc/cpu/, which holds fp32 or bf16. A copy is contiguous."""
+    if tensor.dtype != torch.float16:
+        return tensor
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """Likewise for an output. If this is another tensor, the caller copies it back."""
+    return torch.empty_like(tensor, dtype=torch.float32) if tensor.dtype == torch.float16 else tensor
 
 
 def call_cpu(function: str, arguments: Any, **fields: Any) -> None:

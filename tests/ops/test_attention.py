@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastcrop import biased_attention
-from fastcrop.ops.attention import cpu
 from fastcrop.reference import attention as reference
 from fastcrop.testing import attention_inputs
 from tests.numerics import TOLERANCE, assert_all_close, in_float64, output_and_gradients, relative_error
@@ -120,8 +119,6 @@ LAYOUTS = {
 def test_strides(backend, device, layout):
     inputs = {name: LAYOUTS[layout](tensor) for name, tensor in make_inputs(device, keys=9).items()}
     check(backend, inputs)
-    if backend == "cpu":  # which has another route for a fixed prior
-        check(backend, inputs, frozen=["prior"])
 
 
 def test_gradient_of_a_sum_has_zero_strides(backend, device):
@@ -145,13 +142,29 @@ def test_any_shape(backend, device, sizes, broadcast, is_log):
     check(backend, with_log_prior(inputs) if is_log else inputs)
 
 
-@pytest.mark.parametrize("weights", [40, 300, 900])
-@pytest.mark.parametrize("shape", [(3, 19), (1, 3, 7, 19)], ids=str)
-def test_cpu_blocks_of_queries_heads_and_samples(monkeypatch, weights, shape):
-    monkeypatch.setattr(cpu, "_block_weights", lambda: weights)
-    monkeypatch.setattr(cpu, "_MIN_QUERIES", 2)
-    inputs = {**make_inputs("cpu", 3, 3, 7), "prior": torch.rand(shape)}
-    check("cpu", inputs, mask=dropped_weights("reference", "cpu", 3, 3, 7, 19, 0.5) > 0, dropout_p=0.5)
+@settings(max_examples=40)
+@given(
+    threads=st.integers(1, 3),
+    sizes=st.tuples(
+        st.integers(1, 2),
+        st.integers(1, 2),
+        st.sampled_from([1, 4, 5, 17, 52, 101]),
+        st.sampled_from([9, 16, 33, 256, 259, 530]),
+        *[st.sampled_from([2, 16, 21, 64])] * 2,
+    ),
+    dtype=st.sampled_from(list(TOLERANCE)),
+    by_query=st.booleans(),
+    dropout_p=st.sampled_from([0.0, 0.3]),
+)
+def test_cpu_tiles_and_threads(threads, sizes, dtype, by_query, dropout_p):
+    torch.manual_seed(0)
+    batch, heads, queries, keys, *_ = sizes
+    inputs = make_inputs("cpu", *sizes, dtype)
+    inputs["prior"] = torch.rand(batch, 1, queries if by_query else 1, keys) + 0.01
+    mask = dropped_weights("reference", "cpu", batch, heads, queries, keys, dropout_p) > 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        check("cpu", inputs, mask=mask, dropout_p=dropout_p)
 
 
 def test_a_single_key_gives_its_value(backend, device):
@@ -197,10 +210,10 @@ def test_every_logit_near_minus_120(backend, device, keys):
 
 
 @pytest.mark.parametrize("offset", [-90, -50, 45, 90])
-@pytest.mark.parametrize("v_size", [8, 4], ids=["flash", "blocks"])
-def test_cpu_logits_on_both_sides_of_needing_a_shift(offset, v_size):
-    inputs = with_log_prior(make_inputs("cpu", v_size=v_size))
-    inputs["log_prior"][0] += offset
+def test_cpu_logits_that_jump_between_tiles(offset):
+    inputs = with_log_prior(make_inputs("cpu", keys=300))
+    inputs["log_prior"][0, :256] += offset
+    inputs["log_prior"][1, :256] = -torch.inf
     check("cpu", inputs, frozen=["log_prior"])
 
 

@@ -60,10 +60,10 @@ def test_triton_declines_large_heads(backend, device):
 @pytest.mark.triton
 @pytest.mark.parametrize("size", [64, 24, 5])
 def test_strides_look_alike_to_triton_at_every_length(size):
-    from fastcrop.triton_kernels.attention.strided import strided
+    from fastcrop.triton_kernels.attention.strided import layout
 
     def specialisation(tensor, **options):
-        _, *strides, unit = strided(tensor, **options)
+        *strides, unit = layout(tensor.shape, tensor.stride(), **options)
         return *((stride == 1, stride % 16 == 0) for stride in strides), unit.value
 
     lengths = 2, 15, 16, 90, 256

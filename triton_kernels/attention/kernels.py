@@ -31,12 +31,15 @@ def _place(blocks: tl.tensor, heads: tl.tensor, queries: tl.tensor) -> tuple:
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_forward(
-    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed_ptr: tl.tensor, Out: tl.tuple,
-    stats_ptr: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
-    threshold: tl.tensor, gain: tl.tensor,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, bias_ptr: tl.tensor, seed_ptr: tl.tensor,
+    out_ptr: tl.tensor, stats_ptr: tl.tensor, layouts: tl.tuple,
+    heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
+    Q, K, V, Out = (q_ptr, layouts.q), (k_ptr, layouts.k), (v_ptr, layouts.v), (out_ptr, layouts.out)
+    Bias = None if bias_ptr is None else (bias_ptr, layouts.bias)
     block, head, first_row = _place(tl.cdiv(queries, OWN), heads, queries)
     rows = block * OWN + tl.arange(0, OWN)
     q = load_rows(Q, head, rows, queries, SIZE)
@@ -112,14 +115,20 @@ def _through_softmax(
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def attention_backward(
-    Q: tl.tuple, K: tl.tuple, V: tl.tuple, Bias: tl.tuple, seed_ptr: tl.tensor, Out: tl.tuple,
-    stats_ptr: tl.tensor, DOut: tl.tuple, DQ: tl.tuple, DK: tl.tuple, DV: tl.tuple, DBias: tl.tuple,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, bias_ptr: tl.tensor, seed_ptr: tl.tensor,
+    out_ptr: tl.tensor, stats_ptr: tl.tensor, d_out_ptr: tl.tensor, dq_ptr: tl.tensor, dk_ptr: tl.tensor,
+    dv_ptr: tl.tensor, d_bias_ptr: tl.tensor, layouts: tl.tuple,
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
     gain: tl.tensor,
     SIZE: tl.constexpr, V_SIZE: tl.constexpr, IS_LOG: tl.constexpr, PER_QUERY: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A head's first programs own queries and make dq; the rest own keys and make dk and dv."""
+    Q, K, V, Out = (q_ptr, layouts.q), (k_ptr, layouts.k), (v_ptr, layouts.v), (out_ptr, layouts.out)
+    Bias = None if bias_ptr is None else (bias_ptr, layouts.bias)
+    DQ, DK, DV = (dq_ptr, layouts.dq), (dk_ptr, layouts.dk), (dv_ptr, layouts.dv)
+    DOut = (d_out_ptr, layouts.d_out)
+    DBias = None if d_bias_ptr is None else (d_bias_ptr, layouts.d_bias)
     query_blocks = tl.cdiv(queries, OWN)
     block, head, first_row = _place(query_blocks + tl.cdiv(keys, OWN), heads, queries)
     stats_ptr += 2 * first_row

@@ -2,13 +2,18 @@
 
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
+from fastcrop.triton_kernels.attention.arguments import Attention, Gradients
 from fastcrop.triton_kernels.attention.kernels import attention_backward, attention_forward
-from fastcrop.triton_kernels.attention.strided import strided
+from fastcrop.triton_kernels.attention.strided import layout
+from fastcrop.triton_kernels.choice import planned, tunable
 from fastcrop.triton_kernels.common import ceil_div
+from fastcrop.triton_kernels.launcher import Launch
 
 MAX_HEAD_SIZE = 256
+
+Step = Literal["forward", "backward"]
 
 
 class Tiling(NamedTuple):
@@ -36,53 +41,70 @@ _BACKWARD = {
     (4, 128): Tiling(16, 16, 8, 1),
     (4, 256): Tiling(16, 16, 8, 1),
 }
+# The others that `fastcrop tune` tries, for 16-bit heads up to 64.
+_ALTERNATIVES = {
+    "forward": [Tiling(32, 64, 2, 3), Tiling(64, 128, 4, 2), Tiling(128, 64, 8, 3)],
+    "backward": [Tiling(32, 32, 2, 2), Tiling(64, 64, 4, 2), Tiling(128, 32, 8, 3)],
+}
 
 
-def choose_config(step: Literal["forward", "backward"], q: Tensor, v: Tensor) -> Tiling:
-    size = max(q.shape[3], v.shape[3])
-    if size > MAX_HEAD_SIZE:
-        raise NotImplementedError(f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, got {size}")
-    table = _FORWARD if step == "forward" else _BACKWARD
-    return table[q.element_size(), max(64, 1 << (size - 1).bit_length())]
+@tunable
+def choose_tiling(step: Step, element_size: int, width: int) -> list[Tiling]:
+    default = (_FORWARD if step == "forward" else _BACKWARD)[element_size, width]
+    return [default, *(_ALTERNATIVES[step] if (element_size, width) == (2, 64) else ())]
 
 
-def _is_per_query(bias: Tensor | None) -> bool:
-    return bias is not None and bias.shape[2] > 1
+class Layouts(NamedTuple):
+    """Each tensor's strides, for a plan, or its `layout`, for a kernel. An absent one's is empty."""
+
+    q: tuple[Any, ...]
+    k: tuple[Any, ...]
+    v: tuple[Any, ...]
+    out: tuple[Any, ...]
+    bias: tuple[Any, ...]
+    d_out: tuple[Any, ...] = ()
+    dq: tuple[Any, ...] = ()
+    dk: tuple[Any, ...] = ()
+    dv: tuple[Any, ...] = ()
+    d_bias: tuple[Any, ...] = ()
 
 
-def _shared_arguments(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    dropout: tuple[Tensor, int, float] | None,
-    out: Tensor,
-    stats: Tensor,
+def _layouts(q: Size, v: Size, bias: Size | None, strides: Layouts) -> Layouts:
+    k, out = (*v[:3], q[3]), (*q[:3], v[3])
+    d_bias = bias and (*q[:2], bias[2], v[2])
+    shapes = q, k, v, out, bias, out, q, k, v, d_bias
+    return Layouts._make(
+        layout(shape, given, rows_are_vectors="bias" not in name) if shape and given else ()
+        for name, shape, given in zip(Layouts._fields, shapes, strides, strict=True)
+    )
+
+
+@planned
+def _plan(
+    step: Step,
+    q: Size,
+    v: Size,
+    bias: Size | None,
+    element_size: int,
     is_log: bool,
-    scale: float,
-    tiling: Tiling,
-) -> dict[str, Any]:
-    seed, threshold, gain = dropout or (None, 0, 1.0)
-    _, heads, queries, size = q.shape
-    _, _, keys, v_size = v.shape
-    return dict(
-        Q=strided(q),
-        K=strided(k),
-        V=strided(v),
-        Bias=strided(bias, rows_are_vectors=False),
-        seed_ptr=seed,
-        Out=strided(out),
-        stats_ptr=stats,
+    *strides: tuple[int, ...],
+) -> Launch:
+    (batch, heads, queries, size), (_, _, keys, v_size) = q, v
+    if (widest := max(size, v_size)) > MAX_HEAD_SIZE:
+        raise NotImplementedError(f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, got {widest}")
+    tiling = choose_tiling(step, element_size, max(64, 1 << (widest - 1).bit_length()))
+    blocks = ceil_div(queries, tiling.own) + (ceil_div(keys, tiling.own) if step == "backward" else 0)
+    return Launch(
+        attention_forward if step == "forward" else attention_backward,
+        (batch * heads * blocks,),
+        layouts=_layouts(q, v, bias, Layouts(*strides)),
         heads=heads,
         queries=queries,
         keys=keys,
-        scale=scale,
-        threshold=threshold,
-        gain=gain,
         SIZE=size,
         V_SIZE=v_size,
         IS_LOG=is_log,
-        PER_QUERY=_is_per_query(bias),
+        PER_QUERY=bias is not None and bias[2] > 1,
         OWN=tiling.own,
         STEP=tiling.step,
         num_warps=tiling.warps,
@@ -90,53 +112,32 @@ def _shared_arguments(
     )
 
 
-def _grid(q: Tensor, tiling: Tiling, *lengths: int) -> tuple[int]:
-    return (q.shape[0] * q.shape[1] * sum(ceil_div(length, tiling.own) for length in lengths),)
-
-
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    dropout: tuple[Tensor, int, float] | None,
-    out: Tensor,
-    stats: Tensor,
-    is_log: bool,
-    scale: float,
-) -> None:
-    tiling = choose_config("forward", q, v)
-    arguments = _shared_arguments(q, k, v, bias, dropout, out, stats, is_log, scale, tiling)
-    attention_forward[_grid(q, tiling, q.shape[2])](**arguments)
-
-
-def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    dropout: tuple[Tensor, int, float] | None,
-    out: Tensor,
-    stats: Tensor,
-    is_log: bool,
-    scale: float,
-    d_out: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    needs_d_bias: bool,
-) -> Tensor | None:
-    tiling = choose_config("backward", q, v)
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    d_bias = (
-        stats.new_empty(batch, heads, queries if _is_per_query(bias) else 1, keys) if needs_d_bias else None
+def _launch(step: Step, call: Attention, **gradients: Tensor | None) -> None:
+    """`gradients` are in the order of `Layouts`."""
+    q, k, v, bias, is_log, scale, dropout, out, stats = call
+    strides = [() if t is None else t.stride() for t in (q, k, v, out, bias, *gradients.values())]
+    seed, threshold, gain = dropout or (None, 0, 1.0)
+    _plan(step, q.shape, v.shape, None if bias is None else bias.shape, q.element_size(), is_log, *strides)(
+        q_ptr=q,
+        k_ptr=k,
+        v_ptr=v,
+        bias_ptr=bias,
+        seed_ptr=seed,
+        out_ptr=out,
+        stats_ptr=stats,
+        scale=scale,
+        threshold=threshold,
+        gain=gain,
+        **gradients,
     )
-    attention_backward[_grid(q, tiling, queries, keys)](
-        **_shared_arguments(q, k, v, bias, dropout, out, stats, is_log, scale, tiling),
-        DOut=strided(d_out),
-        DQ=strided(dq),
-        DK=strided(dk),
-        DV=strided(dv),
-        DBias=strided(d_bias, rows_are_vectors=False),
-    )
+
+
+def forward(_: Tensor, call: Attention) -> None:
+    _launch("forward", call)
+
+
+def backward(q: Tensor, call: Attention, grads: Gradients) -> Tensor | None:
+    d_out, dq, dk, dv, needs_d_bias = grads
+    d_bias = call.stats.new_empty(*q.shape[:2], call.bias_rows, dk.shape[2]) if needs_d_bias else None
+    _launch("backward", call, d_out_ptr=d_out, dq_ptr=dq, dk_ptr=dk, dv_ptr=dv, d_bias_ptr=d_bias)
     return d_bias

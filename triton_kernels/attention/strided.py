@@ -6,26 +6,20 @@ as constants: a unit that divides the outer strides, and a 1 for a column stride
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastcrop.triton_kernels.common import disguise, reveal
 
 
-def strided(tensor: Tensor | None, *, rows_are_vectors: bool = True) -> tuple[Any, ...] | None:
-    """The kernel argument for `tensor`, which is broadcast along dimensions of size 1.
+def layout(shape: Sequence[int], strides: Sequence[int], *, rows_are_vectors: bool = True) -> tuple[Any, ...]:
+    """Kernels take a tensor as its address and this. It is broadcast along dimensions of size 1.
 
     Without `rows_are_vectors` the last size is a length, so nothing may be assumed about it.
     """
-    return None if tensor is None else (tensor, *_encode(tensor.shape, tensor.stride(), rows_are_vectors))
-
-
-@lru_cache(maxsize=1024)
-def _encode(shape: tuple[int, ...], strides: tuple[int, ...], rows_are_vectors: bool) -> tuple[Any, ...]:
     *outer, column = (stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     unit = math.gcd(16, shape[-1], *outer) if rows_are_vectors else 1
     return *(disguise(stride // unit) for stride in outer), column * 2 - 1, tl.constexpr(unit)
@@ -34,9 +28,11 @@ def _encode(shape: tuple[int, ...], strides: tuple[int, ...], rows_are_vectors: 
 @triton.jit
 def pointers(tensor: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Addresses within one head, a (batch, head) pair of int64. `rows` and `columns` broadcast."""
-    start = tensor[0] + (head[0] * reveal(tensor[1]) + head[1] * reveal(tensor[2])) * tensor[5]
-    row_offsets = rows.to(tl.int64) * reveal(tensor[3]) * tensor[5]
-    return start + row_offsets + columns.to(tl.int64) * ((tensor[4] + 1) // 2)
+    start, strides = tensor
+    image_stride, head_stride, row_stride, column_stride, unit = strides
+    start += (head[0] * reveal(image_stride) + head[1] * reveal(head_stride)) * unit
+    row_offsets = rows.to(tl.int64) * reveal(row_stride) * unit
+    return start + row_offsets + columns.to(tl.int64) * ((column_stride + 1) // 2)
 
 
 @triton.constexpr_function

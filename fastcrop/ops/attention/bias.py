@@ -1,15 +1,20 @@
 """Between the bias that a backend is given and the log-prior that it adds, in PyTorch."""
 
-import torch
 from torch import Tensor
 
+from fastcrop.ops.autocast import cast
+from fastcrop.triton_kernels.attention.arguments import Attention
 
-def to_log_prior(bias: Tensor | None, is_log: bool, dtype: torch.dtype) -> Tensor | None:
-    if bias is None:
+
+def log_prior(call: Attention) -> Tensor | None:
+    if call.bias is None:
         return None
-    return bias.to(dtype) if is_log else bias.to(dtype).log()
+    bias = cast(call.bias, call.stats.dtype)
+    return bias if call.is_log else bias.log()
 
 
-def to_bias_gradient(d_log_prior: Tensor, bias: Tensor, is_log: bool) -> Tensor:
+def to_bias_gradient(d_logits: Tensor, call: Attention) -> Tensor:
     """An excluded key's gradient stays 0."""
-    return d_log_prior if is_log else d_log_prior / bias.masked_fill(bias == 0, 1)
+    assert call.bias is not None
+    d_log_prior = d_logits.sum_to_size(call.bias.shape)
+    return d_log_prior if call.is_log else d_log_prior / call.bias.masked_fill(call.bias == 0, 1)

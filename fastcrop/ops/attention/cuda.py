@@ -3,12 +3,11 @@
 from ctypes import c_float, c_int, c_int64, c_void_p
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastcrop.ops import native
-from fastcrop.ops.attention.bias import to_bias_gradient, to_log_prior
-from fastcrop.ops.attention.dropout import Dropout
+from fastcrop.ops.attention.bias import log_prior, to_bias_gradient
+from fastcrop.triton_kernels.attention.arguments import Attention, Gradients
 
 native.cuda_library()  # a missing library makes this backend fail to load
 
@@ -24,20 +23,10 @@ Problem = native.struct(
 )
 
 
-def _describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    dropout: Dropout | None,
-    out: Tensor,
-    stats: Tensor,
-    is_log: bool,
-    scale: float,
-) -> dict[str, Any]:
+def _describe(call: Attention) -> dict[str, Any]:
     """The fields that both passes need."""
-    (batch, heads, queries, size), (keys, v_size) = q.shape, v.shape[2:]
-    log_prior = to_log_prior(bias, is_log, torch.float32)
+    (batch, heads, queries, size), (keys, v_size) = call.q.shape, call.v.shape[2:]
+    bias = log_prior(call)
     return dict(
         batch=batch,
         heads=heads,
@@ -45,35 +34,34 @@ def _describe(
         keys=keys,
         size=size,
         v_size=v_size,
-        scale=scale,
-        dropout=dropout._asdict() if dropout else None,
-        q=q,
-        k=k,
-        v=v,
-        out=out,
-        bias=None if log_prior is None else log_prior.expand(batch, heads, queries, keys),
-        stats=stats,
+        scale=call.scale,
+        dropout=call.dropout._asdict() if call.dropout else None,
+        q=call.q,
+        k=call.k,
+        v=call.v,
+        out=call.out,
+        bias=None if bias is None else bias.expand(batch, heads, queries, keys),
+        stats=call.stats,
     )
 
 
-def forward(*arguments: Any) -> None:
-    native.call_cuda("attention_forward", Problem, **_describe(*arguments))
+def forward(_: Tensor, call: Attention) -> None:
+    native.call_cuda("attention_forward", Problem, **_describe(call))
 
 
-def backward(*arguments: Any) -> Tensor | None:
-    *as_in_forward, d_out, dq, dk, dv, needs_d_bias = arguments
-    q, k, _, bias, _, _, stats, is_log, _ = as_in_forward
-    d_bias = stats.new_empty(*q.shape[:2], bias.shape[2], k.shape[2]) if needs_d_bias else None
+def backward(q: Tensor, call: Attention, grads: Gradients) -> Tensor | None:
+    (batch, heads, queries, _), empty = q.shape, call.stats.new_empty
+    d_bias = empty(batch, heads, call.bias_rows, call.k.shape[2]) if grads.needs_d_bias else None
     native.call_cuda(
         "attention_backward",
         Problem,
-        **_describe(*as_in_forward),
-        d_out=d_out,
-        dq=dq,
-        dk=dk,
-        dv=dv,
+        **_describe(call),
+        d_out=grads.d_out,
+        dq=grads.dq,
+        dk=grads.dk,
+        dv=grads.dv,
         d_bias=d_bias,
-        d_bias_by_key=needs_d_bias and bias.shape[2] == 1,
-        summaries=stats.new_empty(*q.shape[:2], -(-q.shape[2] // OWNED) * OWNED, 4),
+        d_bias_by_key=grads.needs_d_bias and call.bias_rows == 1,
+        summaries=empty(batch, heads, -(-queries // OWNED) * OWNED, 4),
     )
-    return None if d_bias is None else to_bias_gradient(d_bias.sum_to_size(bias.shape), bias, is_log)
+    return None if d_bias is None else to_bias_gradient(d_bias, call)

@@ -1,14 +1,13 @@
-"""The dropout mask in PyTorch, bit for bit the one that the Triton kernels make.
+"""The dropout mask in PyTorch, bit for bit the one that every kernel makes.
 
 The mask is a function of the seed and a weight's position alone. So it is never stored, and any
 backend can differentiate any other's forward pass.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
+
+from fastcrop.triton_kernels.attention.arguments import Dropout
 
 _ROUNDS = 7  # the fewest with which Philox passes BigCrush
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -21,33 +20,27 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**62, (), device=device)
 
 
-class Dropout(NamedTuple):
-    """A weight whose signed 16-bit sample reaches `threshold` is kept, and multiplied by `gain`."""
-
-    seed: Tensor
-    threshold: int
-    gain: float
-
-    @classmethod
-    def of(cls, seed: Tensor | None, probability: float) -> "Dropout | None":
-        if seed is None:
-            return None
-        threshold = min(round(probability * 2**16), 2**16 - 1) - 2**15
-        return cls(seed, threshold, 1 / (1 - probability) if probability < 1 else 0.0)
-
-    def factors(self, rows: Sequence[slice], keys: int, dtype: torch.dtype) -> Tensor:
-        """0 or the gain for each weight of `rows`, a block of (batch, heads, queries)."""
-        return _samples(self.seed, rows, keys).to(dtype).ge_(self.threshold).mul_(self.gain)
+def describe_dropout(seed: Tensor | None, probability: float) -> Dropout | None:
+    if seed is None:
+        return None
+    threshold = min(round(probability * 2**16), 2**16 - 1) - 2**15
+    return Dropout(seed, threshold, 1 / (1 - probability) if probability < 1 else 0.0)
 
 
-def _samples(seed: Tensor, rows: Sequence[slice], keys: int) -> Tensor:
+def dropout_factors(dropout: Dropout | None, weights: Tensor) -> Tensor | float:
+    """0 or the gain for each of `weights`, (batch, heads, queries, keys)."""
+    if dropout is None:
+        return 1.0
+    return _samples(dropout.seed, *weights.shape).to(weights.dtype).ge_(dropout.threshold).mul_(dropout.gain)
+
+
+def _samples(seed: Tensor, images: int, heads: int, queries: int, keys: int) -> Tensor:
     groups = -(-keys // 32)
-    spans = *rows, slice(0, 4 * groups)
     batch, head, query, counter = (
-        torch.arange(span.start, span.stop, device=seed.device).view(-1, *[1] * (3 - dim))
-        for dim, span in enumerate(spans)
+        torch.arange(size, device=seed.device).view(-1, *[1] * (3 - dim))
+        for dim, size in enumerate((images, heads, queries, 4 * groups))
     )
-    shape = len(batch), len(head), len(query), groups
+    shape = images, heads, queries, groups
     words = seed.new_empty(*shape, 4, 4, dtype=torch.int32)
     # Key 32 g + 8 w + 2 t + h takes half h of word w of counter 4 g + t, as tensor cores lay keys out.
     for slot, word in zip(words.unbind(-2), _philox(seed, counter, query, head, batch), strict=True):

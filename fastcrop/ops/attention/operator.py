@@ -1,16 +1,6 @@
 """`fastcrop.biased_attention` as a PyTorch operator.
 
-A backend gets tensors of any strides, none of them empty, and `bias`: the prior or its logarithm in
-four dimensions. Forward it fills `out` and `stats`. Backward it fills dq, dk and dv, and returns the
-bias's gradient in any shape that sums to it.
-
-`stats` is contiguous, (batch, heads, queries, 2), in at least fp32. It holds each row's `shift` and
-`log_sum`, both in base e and both 0 for a row with no key, such that
-
-    weight = exp((logit - shift) - log_sum),   where logit = q·k * scale + log prior.
-
-The row's largest logit will do as its shift. The two are kept apart because a shift such as -1e9
-would absorb the other.
+A backend is called with q, which picks it, then the whole `Attention` and, backward, the `Gradients`.
 """
 
 import math
@@ -19,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.ops.attention.dropout import Dropout, draw_seed
-from fastcrop.ops.autocast import follow_autocast
+from fastcrop.ops.attention.dropout import describe_dropout, draw_seed
+from fastcrop.ops.autocast import dense, device_type, follow_autocast, is_autocast_enabled
 from fastcrop.ops.backends import Backends, check_backend
-from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.checks import are_tensors, check_tensor, once_per_signature
 from fastcrop.ops.registration import register_operator
-from fastcrop.reference.attention import as_4d, scale_or_default
+from fastcrop.reference.attention import scale_or_default
+from fastcrop.triton_kernels.attention.arguments import Attention, Gradients
 
 backends = Backends(
     "biased_attention",
@@ -69,16 +60,18 @@ def biased_attention(
     if prior is not None and log_prior is not None:
         raise ValueError("prior and log_prior cannot both be given")
     bias, is_log = (log_prior, True) if prior is None else (prior, False)
-    if not all(isinstance(tensor, Tensor) for tensor in ((q, k, v) if bias is None else (q, k, v, bias))):
+    if not are_tensors(q, k, v, q if bias is None else bias):
         _check_tensors(q, k, v, bias, None, is_log)  # otherwise left to the operator
     check_dropout("dropout_p", dropout_p)
     _check_scale(scale)
     check_backend(backend)
-    q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
+    if is_autocast_enabled(device_type(q)):
+        q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
     seed = draw_seed(q.device) if dropout_p > 0 else None
     return _operator(q, k, v, bias, seed, is_log, scale, dropout_p, backend)[0]
 
 
+@once_per_signature
 def _check_tensors(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None, is_log: bool
 ) -> None:
@@ -96,8 +89,8 @@ def _check_tensors(
 
 def _check_bias(name: str, bias: Tensor, full: tuple[int, ...], device: torch.device) -> None:
     check_tensor(name, bias, device=device)
-    shape = as_4d(bias).shape
-    if len(shape) != 4 or any(got != want and got != 1 for got, want in zip(shape, full, strict=True)):
+    sizes = {2: full[::3], 4: full}.get(bias.dim())
+    if sizes is None or any(got != want and got != 1 for got, want in zip(bias.shape, sizes, strict=True)):
         raise ValueError(
             f"{name} must have shape (batch, keys) = {full[::3]}, or be 4-D and broadcast to "
             f"(batch, heads, queries, keys) = {full}, got {tuple(bias.shape)}"
@@ -121,15 +114,33 @@ def _check_scale(scale: float | None) -> None:
 
 
 def _stats_dtype(q: Tensor) -> torch.dtype:
-    return torch.promote_types(q.dtype, torch.float32)
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def _empty_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
     _check_tensors(*arguments[:6])
     q, _, v = arguments[:3]
-    rows = q.shape[:3]
-    out = torch.empty_permuted((*rows, v.shape[-1]), (0, 2, 1, 3), dtype=q.dtype, device=q.device)
-    return out, q.new_empty((*rows, 2), dtype=_stats_dtype(q))
+    (batch, heads, queries, _), size = q.shape, v.shape[3]
+    out = q.new_empty_strided((batch, heads, queries, size), (queries * heads * size, size, heads * size, 1))
+    return out, q.new_empty((batch, heads, queries, 2), dtype=_stats_dtype(q))
+
+
+def _describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    is_log: bool,
+    scale: float | None,
+    dropout_p: float,
+) -> Attention:
+    if bias is not None and bias.dim() == 2:
+        bias = bias.view(bias.shape[0], 1, 1, bias.shape[1])
+    scale, dropout = float(scale_or_default(q, scale)), describe_dropout(seed, dropout_p)
+    return Attention(q, k, v, bias, is_log, scale, dropout, out, stats)
 
 
 def _forward(
@@ -146,8 +157,8 @@ def _forward(
     out, stats = _empty_outputs(q, k, v, bias, seed, is_log)
     if q.numel() == 0 or v.numel() == 0:
         return out.zero_(), stats.zero_()
-    bias, dropout = None if bias is None else as_4d(bias), Dropout.of(seed, dropout_p)
-    backends.run("forward", backend, q, k, v, bias, dropout, out, stats, is_log, scale_or_default(q, scale))
+    call = _describe(q, k, v, bias, seed, out, stats, is_log, scale, dropout_p)
+    backends.run("forward", backend, q, call)
     return out, stats
 
 
@@ -155,6 +166,15 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
     q, k, v, bias, _, _, _, _, needs_d_bias = arguments[:9]
     d_bias = [bias.new_empty(bias.shape)] if bias is not None and needs_d_bias else []
     return [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), *d_bias]
+
+
+def _check_backward(*arguments: Any) -> None:
+    q, k, v, bias, seed, out, stats, d_out, _, is_log = arguments[:10]
+    _check_tensors(q, k, v, bias, seed, is_log)
+    rows, device = q.shape[:3], q.device
+    check_tensor("out", out, (*rows, v.shape[-1]), device=device, dtype=q.dtype)
+    check_tensor("d_out", d_out, out.shape, device=device, dtype=q.dtype)
+    check_tensor("stats", stats, (*rows, 2), device=device, dtype=_stats_dtype(q))
 
 
 def _backward(
@@ -172,24 +192,17 @@ def _backward(
     dropout_p: float,
     backend: str | None,
 ) -> list[Tensor]:
-    _check_tensors(q, k, v, bias, seed, is_log)
-    rows, device = q.shape[:3], q.device
-    check_tensor("out", out, (*rows, v.shape[-1]), device=device, dtype=q.dtype)
-    check_tensor("d_out", d_out, out.shape, device=device, dtype=q.dtype)
-    check_tensor("stats", stats, (*rows, 2), device=device, dtype=_stats_dtype(q))
     if q.numel() == 0 or v.numel() == 0:
         return [
             grad.zero_() for grad in _empty_gradients(q, k, v, bias, seed, out, stats, d_out, needs_d_bias)
         ]
-    grads = [torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)]
-    bias_4d, dropout = None if bias is None else as_4d(bias), Dropout.of(seed, dropout_p)
-    as_in_forward = q, k, v, bias_4d, dropout, out, stats.contiguous(), is_log, scale_or_default(q, scale)
-    d_bias = backends.run(
-        "backward", backend, *as_in_forward, d_out, *grads, needs_d_bias and bias is not None
-    )
-    if bias is not None and needs_d_bias:
-        grads.append(d_bias.sum_to_size(as_4d(bias).shape).to(bias.dtype).contiguous().view(bias.shape))
-    return grads
+    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    call = _describe(q, k, v, bias, seed, out, stats.contiguous(), is_log, scale, dropout_p)
+    grads = Gradients(d_out, dq, dk, dv, needs_d_bias and bias is not None)
+    d_bias = backends.run("backward", backend, q, call, grads)
+    if d_bias is None or bias is None or call.bias is None:
+        return [dq, dk, dv]
+    return [dq, dk, dv, dense(d_bias.sum_to_size(call.bias.shape), bias.dtype).view(bias.shape)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -206,4 +219,6 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: Tensor | None) -> tuple[Te
 
 
 _operator = register_operator("biased_attention", _forward, _empty_outputs, _save, _differentiate)
-_backward_operator = register_operator("biased_attention_backward", _backward, _empty_gradients)
+_backward_operator = register_operator(
+    "biased_attention_backward", _backward, _empty_gradients, check=_check_backward
+)
