@@ -4,8 +4,7 @@ A thread loads a strip's window once and holds it in registers, so the rows shar
 Programs take strips in turn, which spreads the cost of loading the filters. An absent tensor is None.
 """
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
-
-from typing import Any
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl
@@ -17,8 +16,8 @@ _SIZES = ["batch", "height", "width", "strip_count", "batch_stride", "channel_st
 
 
 @triton.jit
-def _load_filters(weight_ptr: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr) -> Any:
-    filters: Any = ()
+def _load_filters(weight_ptr: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    filters = ()
     for tap in tl.static_range(TAPS):
         filters = filters + (tl.load(weight_ptr + channel * TAPS + tap, live, 0.0).to(tl.float32),)
     return filters
@@ -33,7 +32,7 @@ def _locate(
     CHANNELS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """A strip's samples, top rows and columns, and which of its columns exist."""
     lane = tl.arange(0, COLUMNS)[:, None]
     if CHANNELS_LAST:  # columns run on into the next rows and samples, so that small maps fill their tiles
@@ -60,9 +59,9 @@ def _load_window(
     live: tl.tensor,
     ROWS: tl.constexpr,
     ACROSS: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """ROWS by ACROSS tiles from the corner at (top, left), row by row, with zeros outside the map."""
-    window: Any = ()
+    window = ()
     for i in tl.static_range(ROWS):
         in_map = live & (top + i >= 0) & (top + i < height)
         for j in tl.static_range(ACROSS):
@@ -111,7 +110,7 @@ def convolve(
     is_channel = channel < channels
     filters = _load_filters(weight_ptr, channel, is_channel, TAPS)
     bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + channel, is_channel, 0.0).to(tl.float32)
-    d_filters: Any = ()
+    d_filters = ()
     for _ in tl.static_range(TAPS):
         d_filters = d_filters + (tl.zeros((COLUMNS, CHANNELS), tl.float32),)
     d_bias = tl.zeros((COLUMNS, CHANNELS), tl.float32)
@@ -165,8 +164,8 @@ def convolve(
 
 
 @triton.jit
-def _add_products(sums: Any, factor: tl.tensor, window: Any, FIRST: tl.constexpr, TAPS: tl.constexpr) -> Any:
-    updated: Any = ()
+def _add_products(sums: tl.tuple, factor: tl.tensor, window: tl.tuple, FIRST: tl.constexpr, TAPS: tl.constexpr) -> tl.tuple:
+    updated = ()
     for tap in tl.static_range(TAPS):
         updated = updated + (sums[tap] + factor * window[FIRST + tap].to(tl.float32),)
     return updated

@@ -20,11 +20,11 @@ class Config(NamedTuple):
 def choose_config(channels_last: bool, square: bool, backward: bool) -> list[Config]:
     """A thread holds each tap of its channels, and in backward a sum for each, so it has few channels."""
     if not channels_last:
-        return [Config(1, 128, 8, 4, 8), Config(1, 64, 16, 4, 8)]
+        return [Config(1, 256, 4, 4, 4 if backward else 8), Config(1, 128, 8, 4, 3 if backward else 6)]
     if not square:
         return [Config(8, 8, 64, 4, 4), Config(4, 8, 64, 4, 8)]
     if backward:
-        return [Config(4, 8, 32, 4, 4), Config(2, 16, 32, 4, 3), Config(8, 8, 32, 4, 3)]
+        return [Config(4, 8, 32, 4, 5), Config(2, 16, 32, 4, 3), Config(8, 8, 32, 4, 3)]
     return [Config(4, 16, 32, 4, 4), Config(8, 8, 32, 4, 4), Config(2, 16, 32, 4, 4)]
 
 
