@@ -82,7 +82,7 @@ def _product(left: gl.tensor, right: gl.tensor, EXACT: gl.constexpr) -> gl.tenso
     """Of two matrices in shared memory. For fp32, three TF32 products keep 21 bits."""
     PACKED: gl.constexpr = 32 // left.dtype.primitive_bitwidth
     a, b = left.load(gl.DotOperandLayout(0, _MMA, PACKED)), right.load(gl.DotOperandLayout(1, _MMA, PACKED))
-    product = gl.zeros((left.shape[0], right.shape[1]), gl.float32, _MMA)
+    product = gl.zeros((a.shape[0], b.shape[1]), gl.float32, _MMA)
     if EXACT:
         product = mma_v2(a - tf32_part(a), b, mma_v2(a, b - tf32_part(b), product, "tf32"), "tf32")
     return mma_v2(a, b, product, "tf32")
