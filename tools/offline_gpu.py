@@ -6,58 +6,44 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-# What one program may use.
-_KIB = {
-    "sm_70": 96,
-    "sm_75": 64,
-    "sm_80": 163,
-    "sm_86": 99,
-    "sm_89": 99,
-    "sm_90": 227,
-    "sm_120": 99,
-    "gfx942": 64,
-}
-SHARED_BYTES = {target: 1024 * size for target, size in _KIB.items()}
+from fastcrop.ops import backends
+
+_KIB = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99}
+SHARED_BYTES = {target: 1024 * size for target, size in (_KIB | {"gfx942": 64}).items()}  # of one program
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    arguments: dict[str, Any]
-
-
 @contextmanager
-def compiling_for(target: str) -> Iterator[list[Launch]]:
-    """Inside, a launch compiles its kernel into the yielded list and runs nothing.
+def compiling_for(target: str) -> Iterator[list[Any]]:
+    """Inside, the Triton backend takes CPU tensors, and a launch only compiles its kernel into the list.
 
-    The real launchers do the launching, on meta tensors, so the kernels are specialised as they
-    would be on a GPU. Needs a process without TRITON_INTERPRET.
+    The real launchers do the launching, so the kernels are specialised as they would be on a GPU. Needs a
+    process without TRITON_INTERPRET.
     """
-    driver = mock.Mock()
-    driver.get_current_target.return_value = TARGETS[target]
-    driver.get_current_device.return_value = list(TARGETS).index(target)  # Triton caches by device
-    driver.utils.get_device_properties.return_value = {"max_shared_mem": 101376, "multiprocessor_count": 132}
-    triton.runtime.driver.set_active(driver)
-    launches: list[Launch] = []
-    run = triton.JITFunction.run
+    driver, kernels, run = mock.Mock(), [], triton.JITFunction.run
+    is_nvidia = target.startswith("sm_")
+    driver.get_current_target.return_value = (
+        GPUTarget("cuda", int(target[3:]), 32) if is_nvidia else GPUTarget("hip", target, 64)
+    )
+    driver.get_current_device.return_value = list(SHARED_BYTES).index(target)  # Triton caches by device
+    properties = {"max_shared_mem": SHARED_BYTES[target], "multiprocessor_count": 132}
+    driver.utils.get_device_properties.return_value = properties
 
     def compile_only(function: Any, *args: Any, **options: Any) -> None:
-        kernel = run(function, *args, **{**options, "warmup": True})
-        launches.append(Launch(kernel, dict(zip(function.arg_names, args, strict=False)) | options))
+        kernels.append(run(function, *args, **{**options, "warmup": True}))
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        yield launches
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backends, "_unsuited", return_value=None),
+    ):
+        yield kernels
 
 
 def cuobjdump(flag: str, file: str) -> str:

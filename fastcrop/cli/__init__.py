@@ -14,6 +14,7 @@ _COMMANDS = {
     "score": "Score the composition of photographs from 1 to 5, with SAMP-Net.",
     "doctor": "Show which backends run here, why others do not, and each one's error against the reference.",
     "bench": "Time the operators, models and commands beside whichever peers are installed.",
+    "tune": "Time the candidate kernels on this GPU, and keep the winners.",
     "run": "Run an unmodified project on fastcrop's kernels.",
     "train": "Train a model. The same command resumes an interrupted run.",
     "eval": "Measure trained weights on a dataset, by the papers' metrics.",

@@ -1,51 +1,31 @@
-"""Show which backends run here, why others do not, and each one's error against the reference."""
+"""Show which backends and kernels run here and why, and each backend's error against the reference."""
 
 import os
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
 
 from fastcrop.bench.harness.machine import describe, summary
+from fastcrop.bench.operators import OPERATORS, USUAL_CALLS, Shape, half_precision
 from fastcrop.dropin.extensions import EXTENSIONS
 from fastcrop.dropin.imports import installed_copy
-from fastcrop.ops import attention, selective_scan, ss2d
-from fastcrop.ops.backends import Backends
-from fastcrop.reference.attention import biased_attention as reference_attention
-from fastcrop.reference.selective_scan import selective_scan as reference_scan
-from fastcrop.reference.ss2d import ss2d as reference_ss2d
-from fastcrop.testing import (
-    TOLERANCE,
-    attention_inputs,
-    in_float64,
-    output_and_gradients,
-    relative_error,
-    scan_inputs,
-    ss2d_inputs,
-)
+from fastcrop.ops.backends import requested_backend
+from fastcrop.ops.preferences import prefers_cuda
+from fastcrop.testing import TOLERANCE, worst_error
 
-_OPERATORS: list[tuple[Backends, Callable[..., Tensor], Callable[..., Tensor], Callable[..., Any]]] = [
-    (ss2d.backends, ss2d.ss2d, reference_ss2d, partial(ss2d_inputs, 1, 3, 5, 24, 2, 3)),
-    (
-        selective_scan.backends,
-        partial(selective_scan.selective_scan, delta_softplus=True),
-        lambda **tensors: reference_scan(**tensors, delta_softplus=True)[0],
-        partial(scan_inputs, 1, 24, 70, 3, 2, gated=True),
-    ),
-    (
-        attention.backends,
-        attention.biased_attention,
-        reference_attention,
-        partial(attention_inputs, 2, 2, 9, 21),
-    ),
-]
+_AWKWARD_SHAPES = {
+    "ss2d": (1, 3, 5, 24, 2, 3),
+    "selective_scan": (1, 24, 70, 3, 2),
+    "biased_attention": (2, 2, 9, 21),
+    "norm": (3, 5, 37),
+    "depthwise_conv": (2, 5, 7, 19),
+    "causal_conv1d": (2, 19, 37),
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -53,34 +33,71 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    best_device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    table = Table("Operator", "Backend", "Device", "Status", box=None, pad_edge=False)
-    wrong = False
-    for backends, operator, reference, make_inputs in _OPERATORS:
-        unavailable = set()
-        for name in backends.modules:
-            device = torch.device("cpu") if name == "cpu" else best_device
-            try:
-                error = _worst_error(partial(operator, backend=name), reference, make_inputs(device=device))
-            except Exception as reason:  # whatever stops a backend is the diagnosis
-                status = f"unavailable: {reason}"
-                unavailable.add(name)
-            else:
-                right = error <= TOLERANCE[torch.float32]
-                wrong |= not right
-                status = f"{'ok' if right else 'WRONG'}, error {error:.1e}"
-                usable = [n for n in backends.candidates(device, torch.float32) if n not in unavailable]
-                if usable[:1] == [name]:
-                    status += " (default)"
-            table.add_row(backends.operator, name, device.type, status)
-
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     console = Console(markup=False, highlight=False)
-    console.print(summary(describe(best_device)), "", table, "", sep="\n")
+    console.print(summary(describe(device)), "", sep="\n")
+    rows = [row for operator in _AWKWARD_SHAPES for row in _backends(operator, device)]
+    console.print(_table(["Operator", "Backend", "Device", "Status"], rows), "", sep="\n")
     console.print(
         "Errors are the largest relative ones of an fp32 output and its gradients, against float64."
     )
+    if device.type == "cuda":
+        dtype = half_precision()
+        with console.status("Compiling the kernels for some usual calls"):
+            calls = [
+                [name, "x".join(map(str, shape)), *_kernels(name, shape, dtype, device)]
+                for name, shape in USUAL_CALLS
+            ]
+        console.print("", _table(["Operator", f"Shape, in {dtype}", "Kernels", "Why"], calls), sep="\n")
     console.print("", _modules(), sep="\n")
-    return int(wrong)
+    return int(any(status.startswith("WRONG") for *_, status in rows))
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> Table:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _backends(name: str, best_device: torch.device) -> Iterator[list[str]]:
+    operator, shape, statuses = OPERATORS[name], _AWKWARD_SHAPES[name], {}
+    devices = dict.fromkeys(operator.backends.modules, best_device) | {"cpu": torch.device("cpu")}
+    expected = operator.exact(shape, torch.float32, devices["cpu"])
+    for backend in operator.backends.modules:
+        try:
+            error = worst_error(operator.work(shape, torch.float32, devices[backend], backend)(), expected)
+            statuses[backend] = f"{'ok' if error <= TOLERANCE[torch.float32] else 'WRONG'}, error {error:.1e}"
+        except Exception as reason:  # whatever stops a backend is the diagnosis
+            statuses[backend] = f"unavailable: {reason}"
+    for backend, status in statuses.items():
+        candidates = operator.backends.candidates(devices[backend], torch.float32)
+        usable = [
+            other for other in candidates if not statuses.get(other, "unavailable").startswith("unavailable")
+        ]
+        yield [name, backend, devices[backend].type, status + " (default)" * (usable[:1] == [backend])]
+
+
+def _kernels(name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> tuple[str, str]:
+    """Which kernels such a call takes, and why."""
+    backends = OPERATORS[name].backends
+    try:
+        from fastcrop.triton_kernels.choice.self_check import watching_decisions
+
+        with watching_decisions() as decisions:
+            OPERATORS[name].work(shape, dtype, device)()
+    except Exception as reason:
+        return "unknown", str(reason)
+    backend = backends.in_use(device, dtype)
+    if backend == "triton":
+        if not decisions:
+            return "triton, portable", "one set of kernels serves every GPU"
+        return f"triton, {'tuned' if decisions[-1].tuned else 'portable'}", decisions[-1].reason
+    if requested_backend():
+        return backend, "FASTCROP_BACKEND"
+    if backend == "cuda" and prefers_cuda(backends.operator, device.index, dtype):
+        return backend, "it is preferred to Triton on this GPU"
+    return backend, "the backends ahead of it failed, as the warning says"
 
 
 def _modules() -> Table:
@@ -109,14 +126,3 @@ def _installed_status(name: str, preamble: str) -> str:
     return (
         f"broken: {reason or f'its import ends the process with status {result.returncode}'} ({spec.origin})"
     )
-
-
-def _worst_error(
-    operator: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: dict[str, Tensor]
-) -> float:
-    exact = in_float64(inputs)
-    grad_output = torch.randn_like(reference(**exact))
-    actual = output_and_gradients(operator, inputs, grad_output)
-    expected = output_and_gradients(reference, exact, grad_output)
-    errors = torch.tensor([relative_error(actual[name], expected[name]) for name in expected])
-    return float(errors.max())  # unlike Python's max, this keeps a NaN

@@ -19,9 +19,11 @@ from torch.utils._pytree import tree_map_only
 
 from fastcrop.ops.autocast import device_type, is_autocast_enabled
 from fastcrop.ops.checks import tensors_in
+from fastcrop.ops.preferences import prefers_cuda
 
 BACKENDS = ("triton", "cuda", "cpu", "reference")
 _PREFERRED = {"cuda": ("triton", "cuda"), "cpu": ("cpu",)}
+_CUDA_FIRST = ("cuda", "triton", "reference")
 _LAST_RESORT = ("reference",)
 
 # Each is told the names of an operator and a backend when that pair first runs.
@@ -63,7 +65,7 @@ class Backends:
 
     def candidates(self, device: torch.device, dtype: torch.dtype, backend: str | None = None) -> list[str]:
         """The backends that a call tries, in order."""
-        return list(self._candidates(self._place(device), dtype, backend))
+        return list(self._candidates(self._place(device), dtype, backend, device.index))
 
     def in_use(self, device: torch.device, dtype: torch.dtype) -> str:
         """The backend that ran the latest such call or, before any, the one that would be tried first."""
@@ -84,7 +86,7 @@ class Backends:
             with torch.autocast(kind, enabled=False):
                 return self.run(step, backend, lead, *args)
 
-        names = self._candidates(kind, lead.dtype, backend)
+        names = self._candidates(kind, lead.dtype, backend, lead.get_device())
         for name in names[:-1]:
             if self._failures and (name, lead.device, lead.dtype, lead.shape[-1]) in self._failures:
                 continue
@@ -131,10 +133,16 @@ class Backends:
     def _place(self, device: torch.device) -> str:
         return "cpu" if self._visits_cpu and device.type != "cuda" else device.type
 
-    def _candidates(self, kind: str, dtype: torch.dtype, backend: str | None) -> Sequence[str]:
+    def _candidates(
+        self, kind: str, dtype: torch.dtype, backend: str | None, index: int | None = None
+    ) -> Sequence[str]:
         if backend := requested_backend(backend):
             return (backend,)
-        return _LAST_RESORT if dtype == torch.float64 else self._preferred.get(kind, _LAST_RESORT)
+        if dtype == torch.float64:
+            return _LAST_RESORT
+        if kind == "cuda" and prefers_cuda(self.operator, index, dtype):
+            return _CUDA_FIRST
+        return self._preferred.get(kind, _LAST_RESORT)
 
     def _call(self, name: str, step: str, lead: Tensor, args: Sequence[Any]) -> Any:
         result = getattr(self._load(name, lead), step)(lead, *args)

@@ -17,12 +17,12 @@ def status(text, operator, backend):
     return re.search(rf"^{operator} +{backend} +\w+ +(.*?) *$", text, re.MULTILINE)[1]
 
 
-@pytest.mark.parametrize("operator", ["ss2d", "selective_scan", "biased_attention"])
-def test_each_backend_has_an_error_or_a_reason(operator, capsys):
+def test_each_backend_has_an_error_or_a_reason(capsys):
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
-    assert re.fullmatch(r"ok, error \d\.\de-0[6-8] \(default\)", status(text, operator, "cpu"))
-    assert re.fullmatch(r"ok.*|unavailable: .*GPU.*", status(text, operator, "triton"))
+    for operator in "ss2d", "selective_scan", "biased_attention", "norm", "depthwise_conv", "causal_conv1d":
+        assert re.fullmatch(r"ok, error \d\.\de-0[6-8] \(default\)", status(text, operator, "cpu"))
+        assert re.fullmatch(r"ok.*|unavailable: .*GPU.*", status(text, operator, "triton"))
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan")])

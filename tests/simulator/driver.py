@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel
 
 from fastcrop.ops import backends
+from fastcrop.triton_kernels.choice.plans import forget_plans
 from tests.simulator import execute, ptx
 from tools.offline_gpu import SHARED_BYTES, resources
 
@@ -37,7 +39,8 @@ class StandIn(CudaDriver):
     """There is one in a process. Triton keeps what it compiles by device, so each architecture is one."""
 
     def __init__(self):
-        self._library = _load_libcuda()
+        self._folder = TemporaryDirectory()  # kept, since Triton links each launcher against the library
+        self._library = _load_libcuda(self._folder.name)
         super().__init__()
         self.get_current_device = lambda: self.architecture
         self.get_device_capability = lambda _: divmod(self.architecture, 10)
@@ -48,16 +51,23 @@ class StandIn(CudaDriver):
             self._callback, ctypes.c_void_p
         ).value
         self._watch_kernels_and_tensors()
-        self.reset(90)
         triton.runtime.driver.set_active(self)
         torch.cuda.is_available = lambda: False
+        torch.use_deterministic_algorithms(True, warn_only=True)  # fills new tensors with NaN
         backends._unsuited = lambda *_: None
 
-    def reset(self, architecture, executes=True, edit=None):
-        """`edit` changes each kernel's PTX before it runs."""
-        self.architecture, self.executes, self.edit = architecture, executes, edit
-        self.launches, self.errors = [], []
+    @contextmanager
+    def running(self, architecture, executes=True, edit=None):
+        """Yields the list of launches. `edit` changes each kernel's PTX before it runs."""
+        self.architecture, self._executes, self._edit = architecture, executes, edit
+        self.launches, self._errors = [], []
         ctypes.c_int.in_dll(self._library, "shared_bytes").value = SHARED_BYTES[f"sm_{architecture}"]
+        forget_plans()
+        try:
+            yield self.launches
+        finally:  # even if the launcher's own error was caught
+            if self._errors:
+                raise self._errors[0]
 
     def _watch_kernels_and_tensors(self):
         load, data_ptr = CompiledKernel._init_handles, torch.Tensor.data_ptr
@@ -77,11 +87,11 @@ class StandIn(CudaDriver):
     def _on_launch(self, function, x, y, z, threads, pointers):
         try:
             kernel, grid = self._kernels[function], (x, y, z)
-            counts = self._execute(kernel, grid, threads, pointers) if self.executes else Counter()
+            counts = self._execute(kernel, grid, threads, pointers) if self._executes else Counter()
             sizes = {"shared": kernel.metadata.shared, **_resources(kernel)}
             self.launches.append(Launch(kernel.name, kernel.hash, grid, counts=counts, **sizes))
         except BaseException as error:  # it cannot cross the C launcher
-            self.errors.append(error)
+            self._errors.append(error)
             return 1
         finally:
             self._storages.clear()
@@ -89,7 +99,7 @@ class StandIn(CudaDriver):
 
     def _execute(self, compiled, grid, threads, pointers):
         text = compiled.asm["ptx"]
-        kernel = _parse(self.edit(text) if self.edit else text)
+        kernel = _parse(self._edit(text) if self._edit else text)
         parameters = {
             name: ctypes.string_at(pointers[index], size)
             for index, (name, size) in enumerate(kernel.parameters)
@@ -101,11 +111,10 @@ class StandIn(CudaDriver):
 _parse, _resources = cache(ptx.parse), cache(resources)
 
 
-def _load_libcuda():
-    folder = _load_libcuda.folder = TemporaryDirectory()  # Triton links each launcher against it
-    library, source = Path(folder.name, "libcuda.so.1"), Path(__file__).with_name("libcuda.c")
+def _load_libcuda(folder):
+    library, source = Path(folder, "libcuda.so.1"), Path(__file__).with_name("libcuda.c")
     headers = Path(triton.__file__).parent / "backends/nvidia/include"
     command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", f"-I{headers}", source, "-o", library]
     subprocess.run(command, check=True)
-    os.environ["TRITON_LIBCUDA_PATH"] = folder.name
+    os.environ["TRITON_LIBCUDA_PATH"] = folder
     return ctypes.CDLL(str(library))

@@ -45,6 +45,8 @@ TYPES = {
     "tf32": Type(np.dtype(np.uint32), lambda bits: (bits & 0xFFFFE000).view(np.float32)),
     "bf16": Type(np.dtype(np.uint16), _from_bf16, _to_bf16),
     "bf16x2": Type(np.dtype(np.uint32), _from_bf16, lambda pairs: _to_bf16(pairs).view(np.uint32)),
+    "s16x2": _pair(np.uint32, np.int16),
+    "u16x2": _pair(np.uint32, np.uint16),
     "f16x2": _pair(np.uint32, np.float16),
     "f32x2": _pair(np.uint64, np.float32),
 }

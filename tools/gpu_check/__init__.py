@@ -1,1 +1,1 @@
-"""Check, tune and time the kernels on a GPU within a time budget. docs/gpu.md is the manual."""
+"""Check, time and tune the kernels on a GPU within a time budget. See docs/maintainers/gpu.md."""

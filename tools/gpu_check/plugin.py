@@ -1,7 +1,8 @@
-"""A pytest plugin for a run that may be cut short: urgent items first, and each outcome saved at once."""
+"""A pytest plugin for a run that may be cut short: only the GPU's tests, and each outcome saved at once."""
 
 import faulthandler
 import os
+import re
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 import pytest
 
 from tools.gpu_check import records
+
+_MISSING_PACKAGE = re.compile(r"No module named '(?!fastcrop|tests|tools)(\w+)")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,7 +34,7 @@ class Worker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items.sort(key=_urgency)
+        items[:] = sorted(filter(_uses_the_gpu, items), key=_urgency)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -50,16 +53,20 @@ class Worker:
         return result
 
 
-def _urgency(item: Any) -> int:
-    marked = item.get_closest_marker("gpu")
+def _uses_the_gpu(item: Any) -> bool:
+    """CI has run the other tests."""
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    if marked and item.nodeid.startswith("tests/training"):  # the longest
-        return 0
-    if "sanitizers" in item.nodeid:  # by then their kernels are compiled
-        return 3
-    if item.nodeid.startswith("tools"):
-        return 1
-    return 2 if marked or backend in ("triton", "cuda") else 4
+    return (
+        not item.nodeid.startswith("tests/")
+        or bool(item.get_closest_marker("gpu"))
+        or backend in ("triton", "cuda")
+    )
+
+
+def _urgency(item: pytest.Item) -> int:
+    if item.nodeid.startswith("tests/"):
+        return 0 if item.get_closest_marker("gpu") else 1
+    return 2 if "sanitizers" in item.nodeid else 0  # by then their kernels are compiled
 
 
 class Recorder:
@@ -81,7 +88,9 @@ class Recorder:
 
     def _record(self, report: Any, **more: Any) -> None:
         detail = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-        detail = "" if report.passed else detail
+        outcome, detail = report.outcome, "" if report.passed else detail
+        if report.failed and (missing := _MISSING_PACKAGE.search(detail + report.capstderr)):
+            outcome, detail = "skipped", f"needs {missing[1]}"
         records.append(
-            self.file, stage=self.stage, item=report.nodeid, outcome=report.outcome, detail=detail, **more
+            self.file, stage=self.stage, item=report.nodeid, outcome=outcome, detail=detail, **more
         )

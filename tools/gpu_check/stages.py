@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 class Stage(NamedTuple):
     name: str
-    share: float  # a weight; what a stage leaves goes to the later ones
+    minutes: float  # scaled to fit the budget; what a stage leaves goes to the later ones
     arguments: Sequence[str]  # pytest's
     workers: int = 1
     patience: float = 45  # seconds after which one item counts as hung
@@ -30,7 +30,7 @@ def run_stages(stages: Sequence[Stage], only: str, seconds: float, folder: Path)
     with (folder / "log.txt").open("a") as log:
         for index, stage in enumerate(stages):
             start = time.monotonic()
-            limit = (deadline - start) * stage.share / sum(later.share for later in stages[index:])
+            limit = (deadline - start) * stage.minutes / sum(later.minutes for later in stages[index:])
             print(f"{stage.name}: up to {limit:.0f} s", flush=True)
             ending = _run(_command(stage, only, results), _environment(stage), limit, log)
             records.append(results, stage=stage.name, ending=ending, seconds=time.monotonic() - start)
@@ -43,6 +43,7 @@ def _command(stage: Stage, only: str, results: Path) -> list[str]:
     # Even one worker is xdist's, which replaces a worker that dies and goes on with the next item.
     return [
         *(sys.executable, "-m", "pytest", *stage.arguments, "-k", only, "-q", "--tb=short"),
+        "--continue-on-collection-errors",
         *("-p", "no:cacheprovider", "-p", "xdist.plugin", "-p", "tools.gpu_check.plugin"),
         *(f"--numprocesses={stage.workers}", "--maxschedchunk=1", "--max-worker-restart=1000"),
         *(f"--stage={stage.name}", f"--results={results}", f"--patience={stage.patience}"),

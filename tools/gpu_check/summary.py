@@ -25,7 +25,7 @@ def summarise(records: list[Record]) -> tuple[str, bool]:
 
     sections = [
         [*dict.fromkeys(figures("remark"))],
-        [*_sweep(figures("candidate"))],
+        [*_sweep(figures("sweep"))],
         [*_timings(figures("timing"))],
         [*_means(figures("timing"))],
         [*_skips(list(items.values()))],
@@ -37,15 +37,13 @@ def summarise(records: list[Record]) -> tuple[str, bool]:
     return text, bool(planned) and finished and planned <= items.keys() and not failures
 
 
-def _sweep(candidates: list[Record]) -> Iterator[str]:
-    best: dict[str, dict[str, Record]] = defaultdict(dict)
-    for candidate in sorted(candidates, key=lambda candidate: -candidate["speed_up"]):
-        best[candidate["shape"]].setdefault(candidate["choice"], candidate)
-    if best:
-        yield "The best candidate for each choice, and its speed-up of the whole operator:"
-    for shape, choices in sorted(best.items()):
-        entries = (f"{name} {found['value']} {found['speed_up']:.2f}x" for name, found in choices.items())
-        yield f"{shape}: {'; '.join(entries)}"
+def _sweep(sweeps: list[Record]) -> Iterator[str]:
+    if sweeps:
+        yield "The best other candidate for each choice, and its speed-up of the whole operator:"
+    for sweep in sweeps:
+        ranked = sorted(sweep["speed_ups"], key=lambda entry: entry[-1])
+        best = {question: f"{candidate} {speed_up:.2f}x" for question, candidate, speed_up in ranked}
+        yield from (f"{sweep['shape']}: {question} = {entry}" for question, entry in sorted(best.items()))
 
 
 def _timings(rows: list[Record]) -> Iterator[str]:

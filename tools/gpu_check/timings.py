@@ -3,10 +3,10 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,15 @@ import pytest
 
 from fastcrop.bench import load_suite
 from fastcrop.bench.harness import machine, report
-from fastcrop.bench.harness.case import run_case
-from tools.gpu_check.candidates import TUNED_SHAPES
-from tools.gpu_check.workloads import DEVICE, REHEARSING, SETTINGS
+from fastcrop.bench.harness.case import Case, run_case
+from fastcrop.bench.tuning.workloads import PUBLISHED_SHAPES
+from tools.gpu_check.needs import has_its_peers
+from tools.gpu_check.settings import DEVICE, REHEARSING, SETTINGS, Recorder
 
-Recorder = Callable[[str, Any], None]
 Row = tuple[Any, ...]
 
-_OPERATORS = ("ss2d", "scan", "attention")
-_ROWS = [(suite, row) for suite in (*_OPERATORS, "backbone") for row in load_suite(suite).rows(SETTINGS)]
-_COMPILED = [(suite, row) for suite, row in _ROWS if suite == "backbone" and row[-1]]
+_SUITES = ("ss2d", "scan", "attention", "mamba", "backbone")
+_OPERATORS = {"ss2d": "ss2d", "scan": "selective_scan", "attention": "biased_attention"}  # by suite
 _FIRST_STEP = """
 import sys, time, torch
 from fastcrop.training import create_model
@@ -39,23 +38,32 @@ print(time.perf_counter() - start)
 
 
 def _is_tuned(suite: str, row: Row) -> bool:
-    return any(row[: len(shape)] == shape for shape in TUNED_SHAPES.get(suite, []))
+    return any(row[: len(shape)] == shape for shape in PUBLISHED_SHAPES.get(_OPERATORS.get(suite, ""), []))
 
 
-def _each(rows: list[tuple[str, Row]]) -> pytest.MarkDecorator:
+def _urgency(suite: str, row: Row) -> str:
+    if suite == "backbone" and row[-1]:
+        return "compiled"
+    quick = load_suite(suite).rows(replace(SETTINGS, quick=True))
+    return "headline" if row in quick or _is_tuned(suite, row) else "other"
+
+
+def _each(*urgencies: str) -> pytest.MarkDecorator:
+    """The suites take turns, so that a stage that is cut short still has figures for each."""
+    suites = (
+        [(suite, row) for row in load_suite(suite).rows(SETTINGS) if _urgency(suite, row) in urgencies]
+        for suite in _SUITES
+    )
+    rows = [entry for turn in zip_longest(*suites) for entry in turn if entry]
     names = [f"{suite}-{'x'.join(map(str, row))}" for suite, row in rows]
     return pytest.mark.parametrize(("suite", "row"), rows, ids=names)
 
 
-def _by_urgency(rows: list[tuple[str, Row]]) -> list[tuple[str, Row]]:
-    """`--quick`'s and the tuned rows, then every suite's others in turn."""
-
-    def urgency(entry: tuple[str, Row]) -> float:
-        suite, row = entry
-        quick, every = (load_suite(suite).rows(replace(SETTINGS, quick=quick)) for quick in (True, False))
-        return -1 if row in quick or _is_tuned(suite, row) else every.index(row) / len(every)
-
-    return sorted(rows, key=urgency)
+def _case(suite: str, row: Row) -> Case:
+    """A loop in Python is no peer, and nor is the second best where the best is missing."""
+    case = load_suite(suite).case(row, SETTINGS)
+    peers = {name: peer for name, peer in case.peers.items() if peer.replayable and has_its_peers(suite)}
+    return replace(case, peers=peers)
 
 
 @cache
@@ -69,7 +77,7 @@ def _machine() -> str:
 
 
 def _time(suite: str, row: Row, record_property: Recorder) -> None:
-    result = run_case(load_suite(suite).case(row, SETTINGS), SETTINGS, _limits())
+    result = run_case(_case(suite, row), SETTINGS, _limits())
     assert result.ours, result.notes
     speed_ups = {name: report.speed_up(result.ours, peer) for name, peer in result.peers.items()}
     figures = {"suite": suite, "tuned": _is_tuned(suite, row), "speed_ups": speed_ups}
@@ -80,31 +88,36 @@ def _time(suite: str, row: Row, record_property: Recorder) -> None:
     assert [note for note in result.notes if "differs" in note or note.startswith("fastcrop")] == []
 
 
-# Only FlexAttention compiles for a batch size; the backbone's kernels are the cores'.
-@_each(sorted({(s, row if s == "attention" else (1, *row[1:])) for s, row in _ROWS if s in _OPERATORS}))
+@_each("headline")
 def test_warm_up(suite: str, row: Row) -> None:
     """Compiles a row's kernels, and the peers', while there are cores to share that."""
-    case = load_suite(suite).case(row, SETTINGS)
+    case = _case(suite, (1, *row[1:]) if suite == "backbone" else row)  # whose batch would fill the memory
     for peer in case.peers.values():
         with suppress(Exception):  # timing the row reports it
             peer.work()
     assert case.ours.work().isfinite().all()
 
 
-@_each(_by_urgency([entry for entry in _ROWS if entry not in _COMPILED]))
-def test_time(suite: str, row: Row, record_property: Recorder) -> None:
+@_each("headline")
+def test_headline(suite: str, row: Row, record_property: Recorder) -> None:
+    _time(suite, row, record_property)
+
+
+@_each("other")
+def test_other(suite: str, row: Row, record_property: Recorder) -> None:
     _time(suite, row, record_property)
 
 
 @pytest.mark.patience(120)
 def test_first_backbone_step(tmp_path: Path, record_property: Recorder) -> None:
     command = [sys.executable, "-c", _FIRST_STEP, DEVICE.type, "32" if REHEARSING else "224"]
-    seconds = float(subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}))
-    record_property("remark", f"VMamba-T's first step, from an empty Triton cache, took {seconds:.1f} s.")
+    caches = dict.fromkeys(["TRITON_CACHE_DIR", "FASTCROP_CACHE"], str(tmp_path))
+    seconds = float(subprocess.check_output(command, env=os.environ | caches))
+    record_property("remark", f"VMamba-T's first step, from empty caches, took {seconds:.1f} s.")
 
 
 @pytest.mark.patience(400)
-@_each(_COMPILED)
-def test_time_compiled(suite: str, row: Row, record_property: Recorder) -> None:
-    """Last, because each takes minutes to compile."""
+@_each("compiled")
+def test_compiled(suite: str, row: Row, record_property: Recorder) -> None:
+    """Each takes minutes to compile."""
     _time(suite, row, record_property)

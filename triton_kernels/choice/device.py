@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.runtime import driver
 
 from fastcrop.triton_kernels.common import INTERPRETED
@@ -37,6 +38,11 @@ def _describe(index: int | None) -> Gpu:
         properties["max_shared_mem"],
         properties["multiprocessor_count"],
     )
+
+
+def build() -> str:
+    """What a kernel's machine code depends on, besides its source and its arguments."""
+    return f"{gpu().name}, Triton {triton.__version__}"
 
 
 def is_capturing() -> bool:

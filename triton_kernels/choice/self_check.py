@@ -3,23 +3,19 @@
 Triton 3.6 has compiled a custom layout into wrong sums without an error, so compiling proves nothing.
 """
 
-import hashlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from fastcrop import kernel_cache
 from fastcrop.testing import TOLERANCE, relative_error
-from fastcrop.triton_kernels.choice import store
-from fastcrop.triton_kernels.choice.device import gpu, is_capturing
-from fastcrop.triton_kernels.choice.plans import forced_kernels
+from fastcrop.triton_kernels.choice.device import build, gpu, is_capturing
+from fastcrop.triton_kernels.choice.plans import forced_kernels, forget_plans
 
 Results = Mapping[str, Tensor]
 
@@ -30,9 +26,21 @@ CHECKED_DEVICES = {"cuda"}  # other tensors meet compiled kernels only in tools 
 class Decision(NamedTuple):
     tuned: bool
     reason: str
+    failed: bool = False  # the self-check
 
 
-decisions: dict[str, Decision] = {}  # each family's latest, for `fastcrop doctor`
+_watchers: list[list[Decision]] = []
+
+
+@contextmanager
+def watching_decisions() -> Iterator[list[Decision]]:
+    """Yields the list of what the families decide inside."""
+    _watchers.append([])
+    forget_plans()
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 class Family:
@@ -50,7 +58,9 @@ class Family:
 
     def runs(self, variant: Any, device: torch.device, worthwhile: bool = True) -> bool:
         """Whether to launch `variant`. Call it within a `planned` function."""
-        decisions[self.name] = decision = self._decide(variant, device, worthwhile)
+        decision = self._decide(variant, device, worthwhile)
+        for decisions in _watchers:
+            decisions.append(decision)
         return decision.tuned
 
     def _decide(self, variant: Any, device: torch.device, worthwhile: bool) -> Decision:
@@ -70,12 +80,12 @@ class Family:
             self._warned = True
             message = f"fastcrop is using its portable kernels for {self.name}: {fault}. {variant}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return Decision(not fault, fault or "they passed the self-check")
+        return Decision(not fault, fault or "they passed the self-check", failed=bool(fault))
 
     def _fault(self, variant: Any, device: torch.device) -> str | None:
-        key = f"{self.name}, {variant}, {gpu().name}, Triton {triton.__version__}, source {_source_hash()}"
+        key = f"{self.name}, {variant}, {build()}"
         if key not in self._faults:
-            fault = store.read("verdicts", key)
+            fault = kernel_cache.read("verdicts", key)
             if not isinstance(fault, str):
                 if is_capturing():  # reading a result would end the capture
                     return None
@@ -97,7 +107,7 @@ class Family:
             last_line = str(error).strip().rpartition("\n")[2]
             fault = f"the tuned ones did not compile or launch ({type(error).__name__}: {last_line})"
         with suppress(OSError):  # with a read-only cache, each process checks for itself
-            store.write("verdicts", key, fault)
+            kernel_cache.write("verdicts", key, fault)
         return fault
 
 
@@ -108,9 +118,3 @@ def _difference(actual: Results, expected: Results, dtype: torch.dtype) -> str:
         if not (error := relative_error(actual[name].cpu(), exact)) <= tolerance:
             return f"the tuned ones differ from the reference by {error:.1e} in {name}"
     return ""
-
-
-@cache
-def _source_hash() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -1,14 +1,13 @@
 """Choices that `fastcrop tune` can time, and the winners that it found on this kind of GPU."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
-from pathlib import Path
 from typing import Any, TypeVar
 
-from fastcrop.triton_kernels.choice import store
-from fastcrop.triton_kernels.choice.device import gpu
+from fastcrop import kernel_cache
+from fastcrop.triton_kernels.choice.device import build
 from fastcrop.triton_kernels.choice.plans import forget_plans, planned
 
 Candidate = TypeVar("Candidate")
@@ -58,13 +57,13 @@ def trying(answers: Mapping[str, str]) -> Iterator[Trial]:
 
 @planned
 def stored_winners() -> dict[str, str]:
-    winners = store.read("winners", gpu().name)
+    winners = kernel_cache.read("winners", build())
     return winners if isinstance(winners, dict) else {}
 
 
-def keep_winners(winners: Mapping[str, str]) -> Path:
-    """Adds to the stored winners, and returns their file."""
+def keep_winners(winners: Mapping[str, str], replacing: Container[str]) -> None:
+    """Stores `winners`, and drops earlier answers to the questions in `replacing`."""
     forget_plans()
-    store.write("winners", gpu().name, {**stored_winners(), **winners})
+    kept = {question: answer for question, answer in stored_winners().items() if question not in replacing}
+    kernel_cache.write("winners", build(), kept | dict(winners))
     forget_plans()
-    return store.path("winners", gpu().name)

@@ -1,0 +1,1 @@
+"""`fastcrop tune`: timing each launcher's candidates on the user's GPU."""
