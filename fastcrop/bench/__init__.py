@@ -10,6 +10,7 @@ from types import ModuleType
 SUITES = {
     "ss2d": "ss2d",
     "scan": "selective_scan",
+    "mamba": "mamba",
     "attention": "attention",
     "backbone": "backbone",
     "crop": "crop",
