@@ -97,5 +97,34 @@ def _multiply_adds(formula: Callable[..., int], inputs: Sequence[Any], _outputs:
     return formula(*(v.type().sizes() if v.isCompleteTensor() else v.toIValue() for v in inputs)) // 2
 
 
-# For `FlopCountAnalysis.set_op_handle`. fvcore counts a multiply-add as one.
-FVCORE_HANDLES = {f"fastcrop::{name}": partial(_multiply_adds, formula) for name, formula in FORMULAS.items()}
+def _traced_scan(inputs: Sequence[Any], _outputs: Any) -> int:
+    """Such a node lists only the tensors given: u, delta, A, B and C, then any of D, z and a bias."""
+    u, _, A, _, _, *optional = (value.type().sizes() for value in inputs)
+    vectors = sum(len(shape) == 1 for shape in optional)
+    options = {
+        "skip": vectors > 0,
+        "gate": len(optional) > vectors,
+        "bias": vectors > 1,
+        "softplus": vectors > 1,
+    }
+    return math.prod(u) * _recurrence(A[1], **options) // 2
+
+
+def _traced_mamba(inputs: Sequence[Any], _outputs: Any) -> int:
+    """`mamba_inner_fn` takes xz, then four weights and A, with biases among them."""
+    (batch, _, length), *rest = (value.type().sizes() for value in inputs)
+    *weights, (dim, states) = [shape for shape in rest if len(shape) > 1][:5]
+    scan = dim * _recurrence(states, skip=True, gate=True, bias=True, softplus=True)
+    return batch * length * (2 * sum(map(math.prod, weights)) + scan) // 2
+
+
+# For `FlopCountAnalysis.set_op_handle`. fvcore counts a multiply-add as one. In a trace, the drop-ins
+# and patched layers appear as the originals' autograd functions: see `fastcrop.nn.tracing`.
+FVCORE_HANDLES: dict[str, Callable[..., int]] = {
+    **{f"fastcrop::{name}": partial(_multiply_adds, formula) for name, formula in FORMULAS.items()},
+    **{
+        f"prim::PythonOp.SelectiveScan{end}": _traced_scan
+        for end in ("", "Fn", "Cuda", "Core", "Oflex", "Mamba")
+    },
+    "prim::PythonOp.MambaInnerFn": _traced_mamba,
+}

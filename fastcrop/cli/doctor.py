@@ -12,8 +12,8 @@ from rich.table import Table
 
 from fastcrop.bench.harness.machine import describe, summary
 from fastcrop.bench.operators import OPERATORS, USUAL_CALLS, Shape, half_precision
-from fastcrop.dropin.extensions import EXTENSIONS
 from fastcrop.dropin.imports import installed_copy
+from fastcrop.dropin.stand_ins import EXTENSIONS
 from fastcrop.ops.backends import requested_backend
 from fastcrop.ops.preferences import prefers_cuda
 from fastcrop.testing import TOLERANCE, worst_error

@@ -7,6 +7,8 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
+from fastcrop.dropin.imports.report import RECORD_VARIABLE
+
 _PACKAGE = Path(__file__).parents[1]
 _STARTUP = _PACKAGE / "dropin" / "startup"
 
@@ -34,6 +36,7 @@ def run(args: Namespace) -> int:
     if _PACKAGE.parent == Path.cwd():  # `python -m fastcrop` in a checkout that is not installed
         folders.append(str(_PACKAGE.parent))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    environment.pop(RECORD_VARIABLE, None)  # a run within a run has its own closing line
     if sys.platform == "win32":  # where exec returns to the shell at once
         return subprocess.call(command, env=environment)
     os.execve(command[0], command, environment)

@@ -1,7 +1,9 @@
 """Finding the fused form that computes what a layer computes, by running both on a copy of it."""
 
 import copy
+import inspect
 import random
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -11,12 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastcrop.dropin.fused_layer import OPTIONAL, PROJECTIONS, REQUIRED, Form, fuse, projection_names
+from fastcrop.dropin.fused_layer import (
+    OPTIONAL,
+    PROJECTIONS,
+    REQUIRED,
+    Form,
+    Fused,
+    bypassed_behaviour,
+    fuse,
+    projection_names,
+)
+from fastcrop.dropin.imports.finder import is_installed
+from fastcrop.dropin.imports.report import brief
 from fastcrop.ops.autocast import without_autocast
 
 TOLERANCE = 1e-4
 # Batch, height, width and magnitude. The second map is larger than the windows of windowed scans.
 _PROBES = (2, 4, 5, 1.0), (1, 17, 10, 3.0)
+_MISSING_KERNEL = re.compile("selective_scan|cuda|triton|driver", re.IGNORECASE)
 
 
 class NotEquivalent(Exception):
@@ -46,21 +60,36 @@ def equivalent_form(layer: nn.Module) -> Form:
         misses = []
         for norm_first, gate in product((False, True), ("act", None, "silu", "linear")):
             form = Form(channel_first, norm_first, gate, contiguous)  # type: ignore[arg-type]
-            fuse(probe, form)
-            try:
-                miss = next(filter(None, (_difference(probe, *pair) for pair in expected)), None)
-            except Exception as error:  # most forms do not fit the layer's shapes
-                miss = float("inf"), f"the fused form does not run on its parts ({_brief(error)})"
-            if miss is None:
-                return form
-            misses.append(miss)
+            if miss := _try(probe, form, expected):
+                misses.append(miss)
+                continue
+            # Projects write their own LayerNorm for channels-first maps, so its class says little.
+            faster = form._replace(layer_norm=True)
+            may_be_faster = isinstance(getattr(probe, "out_norm", None), nn.LayerNorm)
+            return faster if may_be_faster and not _try(probe, faster, expected) else form
     raise NotEquivalent(min(misses, key=lambda miss: miss[0])[1])
+
+
+def _try(probe: nn.Module, form: Form, expected: list[tuple[_Trial, _Outcome]]) -> tuple[float, str] | None:
+    fuse(probe, form)
+    try:
+        return next(filter(None, (_difference(probe, *pair) for pair in expected)), None)
+    except Exception as error:  # most forms do not fit the layer's shapes
+        return float("inf"), f"the fused form does not run on its parts ({brief(error)})"
 
 
 def _check_parts(layer: nn.Module) -> None:
     required = *projection_names(layer), *REQUIRED
     if missing := [name for name in required if getattr(layer, name, None) is None]:
         raise NotEquivalent(f"it has no {', '.join(missing)}")
+    projection = getattr(layer, projection_names(layer)[0])
+    if isinstance(projection, Tensor) and projection.dim() == 3 and len(projection) != 4:
+        raise NotEquivalent(f"it has weights for {len(projection)} of the four scan directions")
+    if bypassed := bypassed_behaviour(layer):
+        raise NotEquivalent(f"{bypassed}, which the fused form would skip")
+    _, *others = inspect.signature(layer.forward).parameters.values()
+    if needed := [p.name for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]:
+        raise NotEquivalent(f"its forward needs more than the map: {', '.join(needed)}")
     owners = {name.partition(".")[0] for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
     if extra := sorted(owners - {*required, *OPTIONAL}):
         raise NotEquivalent(f"the fused form would not use its {', '.join(extra)}")
@@ -73,7 +102,9 @@ def _perturbed_copy(layer: nn.Module, noise: torch.Generator) -> nn.Module:
     try:
         probe = copy.deepcopy(layer).float().requires_grad_()
     except Exception as error:
-        raise NotEquivalent(f"it cannot be copied for a trial ({_brief(error)})") from error
+        raise NotEquivalent(f"it cannot be copied for a trial ({brief(error)})") from error
+    if isinstance(probe, Fused):
+        probe.fused_form = None
     for name, parameter in probe.named_parameters():
         if name in PROJECTIONS:
             scale = parameter.shape[-1] ** -0.5
@@ -109,10 +140,10 @@ def _run_original(probe: nn.Module, noise: torch.Generator) -> tuple[bool, list[
             if name != "training" and value is not before.get(name) and not callable(value):
                 raise NotEquivalent(f"its forward sets {name}, which the fused form would not")
         return channel_first, expected
-    raise NotEquivalent(
-        f"its own forward fails on a small map ({_brief(errors[0])}); if that is for want of a scan or "
-        "a GPU, call fastcrop.dropin.install() before importing the model"
-    )
+    reason = f"its own forward fails on a small map ({brief(errors[0])})"
+    if _MISSING_KERNEL.search(reason) and not is_installed():
+        reason += "; call fastcrop.dropin.install() before importing the model"
+    raise NotEquivalent(reason)
 
 
 def _run(probe: nn.Module, trial: _Trial) -> _Outcome:
@@ -150,10 +181,6 @@ def _error(actual: Tensor, expected: Tensor, floor: float) -> float:
 
 def _normal(shape: tuple[int, ...], noise: torch.Generator, device: torch.device) -> Tensor:
     return torch.randn(shape, generator=noise, dtype=torch.float32, device="cpu").to(device)
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _random_state(device: torch.device) -> list[Any]:

@@ -1,17 +1,20 @@
-"""The scans of `mamba_ssm.ops.selective_scan_interface`."""
+"""The functions of `mamba_ssm.ops.selective_scan_interface`."""
 
 from typing import Any
 
 from torch import Tensor
 
+from fastcrop.nn.mamba import mamba_inner_fn
+from fastcrop.nn.tracing import traced_as
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.selective_scan import selective_scan
 from fastcrop.ops.selective_scan.arguments import Scan, check
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
 
-__all__ = ["selective_scan_fn", "selective_scan_ref"]
+__all__ = ["mamba_inner_fn", "selective_scan_fn", "selective_scan_ref"]
 
 
+@traced_as("SelectiveScanFn")
 def selective_scan_fn(
     u: Tensor,
     delta: Tensor,

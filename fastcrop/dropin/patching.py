@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fastcrop.dropin.equivalence import NotEquivalent, equivalent_form
-from fastcrop.dropin.fused_layer import Fused, fuse
+from fastcrop.dropin.fused_layer import Fused, fuse, later_change
 from fastcrop.nn import SS2D
 
 
@@ -37,7 +37,7 @@ def patch(model: nn.Module) -> PatchReport:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     report = PatchReport()
     for name, layer in model.named_modules():
-        if isinstance(layer, (Fused, SS2D)):
+        if isinstance(layer, SS2D) or (isinstance(layer, Fused) and not later_change(layer)):
             report.already_fused.append(name)
         elif type(layer).__name__.endswith("SS2D") or "A_logs" in dict(layer.named_parameters(recurse=False)):
             try:

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from fastcrop.nn.tracing import traced_as
 from fastcrop.ops.selective_scan import selective_scan
 
 __all__ = ["cross_merge_fn", "cross_scan_fn", "selective_scan_fn"]
@@ -19,6 +20,7 @@ _DIRECTIONS = {
 }
 
 
+@traced_as("SelectiveScanCuda")
 def selective_scan_fn(
     u: Tensor,
     delta: Tensor,

@@ -1,10 +1,14 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from fastcrop.cli import main
+from fastcrop.dropin.imports import mamba_files, transformers_mamba
+from fastcrop.dropin.stand_ins import EXTENSIONS, MODULES
+from fastcrop.dropin.startup import sitecustomize
 
 SHOW = """
 import sys
@@ -22,8 +26,9 @@ except ValueError:
 SPAWN = """
 import multiprocessing, os, sys
 def work():
-    import selective_scan_cuda_oflex
-    print("rank", os.environ["RANK"], "worker has", selective_scan_cuda_oflex.fwd.__module__)
+    import torch
+    from mamba_ssm import Mamba
+    print("rank", os.environ["RANK"], "worker has", *Mamba(4)(torch.ones(1, 3, 4)).shape)
 if __name__ == "__main__":
     worker = multiprocessing.get_context("spawn").Process(target=work)
     worker.start()
@@ -55,7 +60,9 @@ def test_a_script_cannot_tell_it_from_python(python, tmp_path):
         (tmp_path / name).write_text(text)
     words = "my project/train.py", "--help", "-m", "--", "--version", "a b"
     code, output, errors = python("-m", "fastcrop", "run", *words)
+    errors, _, closing_line = errors.partition("fastcrop was never called: ")
     assert (code, output, errors) == python(*words)
+    assert closing_line == "the program failed before it reached a scan\n"
     assert "still run" in output
     assert errors.endswith("ValueError: the script's own\n")
 
@@ -64,7 +71,28 @@ def test_torchrun_and_the_workers_that_its_ranks_spawn(python, tmp_path):
     (tmp_path / "train.py").write_text(SPAWN)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     code, output, errors = python("-m", "fastcrop", "run", *torchrun, "train.py")
-    assert (code, output) == (0, "rank 0 worker has fastcrop.dropin.extensions\n"), errors
+    assert (code, output) == (0, "rank 0 worker has 1 3 4\n"), errors
+    assert errors.count("fastcrop ") == 1
+    assert re.search(r"fastcrop served mamba_ssm; ran .*selective_scan \(cpu\)\n\Z", errors)
+
+
+@pytest.mark.parametrize(
+    ("records", "words"),
+    [
+        ([], "never called: the program imported nothing that fastcrop serves"),
+        (["served b", "served a", "served b"], "a scan of its own, as some do without a GPU; it served a, b"),
+        (["note kept the installed a", "ran norm (cpu)"], "fastcrop kept the installed a; ran norm (cpu)"),
+    ],
+)
+def test_the_closing_line(records, words):
+    assert words in sitecustomize.closing_line(records, failed=False)
+
+
+def test_whatever_is_served_starts_the_installation():
+    packages = {name.partition(".")[0] for name in (*EXTENSIONS, *MODULES, *mamba_files.ADAPTERS)}
+    for name in *packages, transformers_mamba.MODULE, "models.csm_triton", "fork.mamba_ssm":
+        assert sitecustomize.is_served(name), name
+    assert not sitecustomize.is_served("fastcrop.ops.selective_scan")
 
 
 def test_a_program_and_its_exit_code(python):

@@ -58,7 +58,7 @@ class LinearProjections(SS2D):
         self.x_proj, self.dt_projs = nn.Linear(8, 32, bias=False), nn.Linear(2, 32, bias=False)
 
     def projections(self):
-        return self.x_proj.weight.view(4, 8, 8), self.dt_projs.weight.view(4, 8, 2)
+        return self.x_proj(torch.eye(8)).T.reshape(4, 8, 8), self.dt_projs(torch.eye(2)).T.reshape(4, 8, 2)
 
 
 class Ungated(SS2D):
@@ -88,3 +88,18 @@ class LowRank(SS2D):
         y = self.core(self.in_rank(self.act(self.conv2d(x))))
         y = self.out_rank(self.out_norm(y.movedim(1, -1))).movedim(-1, 1).contiguous()
         return self.out_proj(y * self.act(z))
+
+
+class Adapter(nn.Module):
+    """Shows the base layer's weight, as adapter libraries do."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.change = base, nn.Parameter(0.1 * torch.randn_like(base.weight))
+
+    @property
+    def weight(self):
+        return self.base.weight
+
+    def forward(self, x):
+        return torch.func.functional_call(self.base, {"weight": self.weight + self.change}, (x,))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fastcrop.reference.selective_scan import selective_scan as reference
-from fastcrop.testing import scan_inputs
+from fastcrop.testing import exact_results, scan_inputs
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -93,6 +93,26 @@ def test_mamba_ssms_rare_forms(form):
         for results in (call("selective_scan_cuda", inputs, dy), expect(inputs, dy))
     )
     assert_all_close(actual, expected, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("states", [1, 3])
+def test_the_scan_that_returns_its_states(states):
+    module, inputs = import_module("selective_scan_cuda_oflex_rh"), scan_inputs(2, 6, 70, states, 2)
+    del inputs["C"]
+
+    def every_state(B, D, **rest):
+        picks = (one_hot[:, None].expand_as(B) for one_hot in torch.eye(states, dtype=B.dtype))
+        return (
+            torch.stack([reference(B=B, C=C, **rest, delta_softplus=True)[0] for C in picks], dim=2)
+            + 0 * D.sum()
+        )
+
+    names, dy = [name for name in NAMES if name != "C"], torch.randn(2, 6, states, 70)
+    out, x = module.fwd(*map(inputs.get, names), True, 1, True)
+    grads = module.bwd(*map(inputs.get, names), dy, x, True, 1)
+    actual = {"output": out, **dict(zip(names, grads, strict=True))}
+    assert_all_close(actual, exact_results(every_state, inputs, dy), TOLERANCE[torch.float32])
+    torch.testing.assert_close(x[:, :, -1, 1::2], out[..., -1])
 
 
 def test_another_calls_x_is_refused():

@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -28,6 +30,20 @@ def test_mamba_ssms_scans(function, grouped, dtype):
     assert (y.dtype, state.dtype) == (dtype, torch.float32)
     assert_all_close({"y": y, "h": state}, dict(zip("yh", expected, strict=True)), TOLERANCE[dtype])
     assert torch.equal(function(**inputs, delta_softplus=True), y)
+
+
+def test_the_selective_scan_package_has_no_gate(installed):
+    package, inputs = import_module("selective_scan"), scan_inputs(2, 6, 9, 4, 2)
+    arguments = [inputs[name] for name in ("u", "delta", "A", "B", "C", "D", "delta_bias")]
+    expected = reference(**in_float64(inputs), delta_softplus=True)[0]
+    for y in package.selective_scan_fn(*arguments, True, 2), package.selective_scan_ref(*arguments, True):
+        assert relative_error(y, expected) < TOLERANCE[torch.float32]
+
+
+def test_spatial_mambas_convolution_repeats_the_edge(installed):
+    convolve = import_module("Dwconv.dwconv_layer").DepthwiseFunction.apply
+    x, weight = torch.tensor([[[[1.0, 2.0, 4.0]]]]), torch.tensor([[[[1.0, 10.0, 100.0]]]])
+    assert convolve(x, weight, None, 0, 1, False).flatten().tolist() == [211, 421, 442]
 
 
 @pytest.mark.parametrize(

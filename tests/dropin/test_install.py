@@ -1,16 +1,17 @@
 import re
 import sys
-import sysconfig
-from importlib import import_module, invalidate_caches
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import Path
 
 import pytest
 import torch
 
 from fastcrop.cli import main
 from fastcrop.dropin import install, mamba_ssm, vmamba
-from fastcrop.dropin.extensions import mamba_fwd, oflex_fwd
+from fastcrop.dropin.stand_ins import MODULES
+from fastcrop.dropin.stand_ins.scan_extensions import mamba_fwd, oflex_fwd
+from fastcrop.nn import Mamba
+from tests.dropin.helpers import write
 
 # Like VMamba's: a PyTorch twin, an entry point that needs a GPU, and a name that only forks have.
 CSM_TRITON = """
@@ -35,26 +36,13 @@ OPTIONAL_EXTENSION = "try:\n import selective_scan_cuda\nexcept ImportError:\n s
 X = torch.arange(24.0).view(1, 2, 3, 4)
 
 
-@pytest.fixture(autouse=True)
-def _without_the_real_projects(project):
-    real = "csm_triton.py", "mamba_ssm/__init__.py"
-    in_site = sysconfig.get_paths()["purelib"]
-    sys.path[:] = [p for p in sys.path if p == in_site or not any(Path(p, name).exists() for name in real)]
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    invalidate_caches()
-
-
-def test_a_broken_extension_is_passed_over_and_reported(project, monkeypatch, capsys):
+def test_a_broken_extension_is_passed_over_and_reported(project, monkeypatch, capsys, caplog):
     write(project, {f"selective_scan_cuda_core{EXTENSION_SUFFIXES[0]}": "built for another torch" * 9})
     with pytest.raises(ImportError):
         import_module("selective_scan_cuda_core")
     install()
     assert import_module("selective_scan_cuda_core").fwd is oflex_fwd
+    assert "replaced the installed selective_scan_cuda_core, which does not import" in caplog.text
 
     monkeypatch.setenv("COLUMNS", "500")
     monkeypatch.setattr("fastcrop.cli.doctor._OPERATORS", [])
@@ -64,23 +52,21 @@ def test_a_broken_extension_is_passed_over_and_reported(project, monkeypatch, ca
     assert re.search(r"^selective_scan_cuda_oflex +fastcrop +none", text, re.M)
 
 
-def test_an_extension_imported_earlier_is_taken_over_once(project):
-    write(project, {"selective_scan_cuda.py": "fwd = bwd = None"})
-    earlier = import_module("selective_scan_cuda")
+def test_a_second_call_does_nothing(installed):
+    finders = list(sys.meta_path)
     install()
-    module, finders = import_module("selective_scan_cuda"), list(sys.meta_path)
-    assert earlier.fwd is module.fwd is mamba_fwd
-    install()
-    assert (import_module("selective_scan_cuda"), sys.meta_path) == (module, finders)
+    assert sys.meta_path == finders
 
 
-def test_a_missing_mamba_ssm_gets_the_scan_only(installed):
-    if import_module("mamba_ssm").__spec__.origin != "fastcrop.dropin":
-        pytest.skip("mamba_ssm is installed")
+def test_missing_packages_are_supplied_without_mamba_2(installed):
+    for name, contents in MODULES.items():
+        assert vars(import_module(name)).items() >= contents.items()
+    assert import_module("mamba_ssm").Mamba is import_module("mamba_ssm.modules.mamba_simple").Mamba is Mamba
     assert import_module(INTERFACE).selective_scan_fn is mamba_ssm.selective_scan_fn
-    assert import_module(INTERFACE).selective_scan_ref is mamba_ssm.selective_scan_ref
     with pytest.raises(ImportError):
         import_module("mamba_ssm.modules.mamba2")
+    with pytest.raises(NotImplementedError, match="does not generate text"):
+        import_module("mamba_ssm.utils.generation").GenerationMixin().generate("a prompt")
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
@@ -137,3 +123,9 @@ def test_coming_after_the_model_warns(project):
     import_module("csms6s")
     with pytest.warns(RuntimeWarning, match="came after the import of .*csms6s"):
         install()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_from_within_that_file_does_not(project):
+    write(project, {"csms6s.py": "import fastcrop; fastcrop.dropin.install(); import selective_scan_cuda"})
+    assert import_module("csms6s").selective_scan_cuda.fwd is mamba_fwd

@@ -9,6 +9,7 @@ from torch import nn
 
 import fastcrop
 from fastcrop.dropin.vmamba import cross_scan_fn
+from tests.dropin.helpers import operators
 from tests.dropin.layers import SS2D, LinearProjections, LowRank, Ungated
 from tests.numerics import TOLERANCE, assert_all_close, relative_error
 
@@ -20,12 +21,6 @@ def results(layer, x):
     output = layer(leaves["x"])
     grads = torch.autograd.grad(output, list(leaves.values()), torch.randn(output.shape).to(output))
     return {"output": output, **dict(zip(leaves, grads, strict=True))}
-
-
-def operators(function, *args):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function(*args)
-    return {event.name for event in profile.events() if event.name.startswith("fastcrop::")}
 
 
 @pytest.fixture(params=[SS2D, Ungated, LowRank, LinearProjections])
@@ -40,9 +35,22 @@ def pair(request):
 def test_results_are_unchanged_and_come_from_the_fused_core(pair):
     original, patched, x = pair
     assert_all_close(results(patched, x), results(original, x), TOLERANCE[torch.float32])
-    assert operators(patched, x) == {"fastcrop::ss2d"}
+    fused = {"ss2d", "norm", *["depthwise_conv"] * (type(original) is not LowRank)}
+    assert operators(patched, x) == {f"fastcrop::{name}" for name in fused}
     assert patched(x).is_contiguous() or not original(x).is_contiguous()
     assert isinstance(patched, type(original))
+
+
+def test_a_norm_of_the_projects_own_kind_is_still_called():
+    class Shifted(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    layer, x = SS2D().eval(), torch.randn(1, 3, 4, 6)
+    layer.out_norm = Shifted(8)
+    expected = results(layer, x)
+    assert fastcrop.patch(layer).fused
+    assert_all_close(results(layer, x), expected, TOLERANCE[torch.float32])
 
 
 def test_nothing_else_is_disturbed(request):
@@ -71,7 +79,7 @@ def test_a_copy_is_fused_and_has_its_own_weights(pair, duplicate):
     twin = duplicate(patched)
     nn.init.zeros_(patched.Ds)
     assert relative_error(twin(x), original(x)) < TOLERANCE[torch.float32]
-    assert operators(twin, x) == {"fastcrop::ss2d"}
+    assert operators(twin, x) == operators(patched, x)
 
 
 def test_a_replica_uses_its_own_weights(pair):
@@ -189,6 +197,12 @@ class Conditioned(SS2D):
         return super().forward(x + condition)
 
 
+class OneDirection(SS2D):
+    def __init__(self):
+        super().__init__()
+        self.x_proj_weight = nn.Parameter(self.x_proj_weight[:1])
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
@@ -202,7 +216,8 @@ class Conditioned(SS2D):
         (RarelyFlipped, "draws random numbers"),
         (KeepsFeatures, "sets features"),
         (Ramped, "would not use its ramp"),
-        (Conditioned, "'condition'"),
+        (Conditioned, "needs more than the map: condition"),
+        (OneDirection, "weights for 1 of the four scan directions"),
         (lambda: SS2D().to("meta"), "meta device"),
         (lambda: type("SS2D", (nn.Module,), {})(), "has no x_proj_weight"),
     ],
@@ -214,6 +229,27 @@ def test_an_altered_layer_is_left_alone(kind, reason):
     assert report.fused == ["plain"]
     assert reason in report.declined["altered"]
     assert (type(layer), set(vars(layer)), random.getstate()) == before
+
+
+@pytest.mark.parametrize(
+    ("error", "installed", "advised"),
+    [
+        (NameError("name 'selective_scan_cuda' is not defined"), False, True),
+        (NameError("name 'selective_scan_cuda' is not defined"), True, False),
+        (ValueError("the map must be 14 x 14"), False, False),
+    ],
+)
+def test_install_is_advised_only_where_it_may_help(error, installed, advised, project):
+    class Failing(SS2D):
+        def core(self, x):
+            if x.shape[1] == 8:
+                raise error
+
+    if installed:
+        fastcrop.dropin.install()
+    reason = fastcrop.patch(Failing()).declined[""]
+    assert str(error) in reason
+    assert ("install()" in reason) == advised
 
 
 def test_the_report():

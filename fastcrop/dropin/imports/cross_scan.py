@@ -8,7 +8,6 @@ import inspect
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from importlib.machinery import SourceFileLoader
 from itertools import product
 from types import ModuleType
 from typing import Any
@@ -26,20 +25,17 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 _TWINS = {"cross_scan_fn": ("CrossScanF", (1, 2, 9, 17)), "cross_merge_fn": ("CrossMergeF", (1, 4, 2, 9, 17))}
 
 
-class AdaptingLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        try:
-            super().exec_module(module)
-        except Exception as error:  # as VMamba's does without Triton, after defining the twins
-            if _is_edited(module):
-                raise
-            message = f"{self.path} did not load ({error!r}); fastcrop supplies {' and '.join(FUNCTIONS)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            vars(module).update(FUNCTIONS)
-        else:
-            if not _is_edited(module):
-                for name in FUNCTIONS.keys() & vars(module):
-                    setattr(module, name, _on_any_device(getattr(module, name), FUNCTIONS[name]))
+def adapt(module: ModuleType, error: Exception | None) -> None:
+    if _is_edited(module):
+        if error:
+            raise error
+    elif error:  # as VMamba's has without Triton, after defining the twins
+        message = f"{module.__file__} did not load ({error!r}); fastcrop supplies {' and '.join(FUNCTIONS)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        vars(module).update(FUNCTIONS)
+    else:
+        for name in FUNCTIONS.keys() & vars(module):
+            setattr(module, name, _on_any_device(getattr(module, name), FUNCTIONS[name]))
 
 
 def _on_any_device(own: Callable[..., Tensor], ours: Callable[..., Tensor]) -> Callable[..., Tensor]:

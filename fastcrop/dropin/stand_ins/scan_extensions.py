@@ -1,12 +1,10 @@
-"""`fwd` and `bwd` of the three CUDA extensions, which callers wrap in autograd functions of their own.
+"""`fwd` and `bwd` of the scan's CUDA extensions, which callers wrap in autograd functions of their own.
 
 `fwd` returns a tensor x, (batch, dim, rows, 2N), that callers hand back to `bwd`. They read the
 last state as `x[:, :, -1, 1::2]`; the other rows are ours, and hold the operator's checkpoints.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +52,7 @@ def mamba_bwd(
     results = [*grads[:6], grads.delta_bias]
     if grads.z is not None:
         if dz is not None:
-            _check_shape("dz", dz, u.shape)
+            check_shape("dz", dz, u.shape)
         results.append(grads.z if dz is None else dz.copy_(grads.z))
     if recompute_out_z:
         results.append(None if z is None else _gated(out, z))
@@ -103,13 +101,6 @@ def oflex_bwd(
     return [du, d_delta, dA, dB, dC, dD, d_bias]
 
 
-EXTENSIONS: dict[str, dict[str, Callable[..., Any]]] = {
-    "selective_scan_cuda": {"fwd": mamba_fwd, "bwd": mamba_bwd},
-    "selective_scan_cuda_core": {"fwd": oflex_fwd, "bwd": oflex_bwd},  # oflex without its last argument
-    "selective_scan_cuda_oflex": {"fwd": oflex_fwd, "bwd": oflex_bwd},
-}
-
-
 @torch.no_grad()
 def _forward(scan: Scan, softplus: bool, fp32_output: bool) -> list[Tensor]:
     if is_registered_form(scan):
@@ -153,7 +144,7 @@ def _pack(checkpoints: Tensor, last_state: Tensor, length: int) -> Tensor:
 def _unpack(x: Tensor, scan: Scan) -> Tensor:
     (batch, dim, length), states = scan.u.shape, scan.A.shape[1]
     chunks = (length + CHUNK - 1) // CHUNK
-    _check_shape("x, the second result of fwd,", x, (batch, dim, _rows(chunks), 2 * states))
+    check_shape("x, the second result of fwd,", x, (batch, dim, _rows(chunks), 2 * states))
     shape = batch, dim, chunks, states
     return x.permute(2, 0, 1, 3).reshape(-1)[: math.prod(shape)]
 
@@ -162,11 +153,11 @@ def _unpack(x: Tensor, scan: Scan) -> Tensor:
 def _gated(out: Tensor | None, z: Tensor) -> Tensor:
     if out is None:
         raise TypeError("out, the first result of fwd, is needed for recompute_out_z")
-    _check_shape("z", z, out.shape)
+    check_shape("z", z, out.shape)
     return (out * F.silu(z)).to(out.dtype)
 
 
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     """`check_tensor` reads the layout, which `torch.compile` forbids inside a caller's backward."""
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
