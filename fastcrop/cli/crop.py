@@ -2,102 +2,142 @@
 
 import atexit
 import gc
+import os
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fastcrop.training.inference import CropResult
-    from fastcrop.training.photos.outputs import OutputFolder
+from PIL import Image
+
+from fastcrop.cli.photo_inputs import STANDARD_STREAM, PhotoInputs, add_photo_arguments
+from fastcrop.cli.photo_report import PhotoReport
+from fastcrop.training.inference import Cropper, Scorer
+from fastcrop.training.inference.crop_job import CropJob, Cropped
+from fastcrop.training.inference.request import Request
+from fastcrop.training.photos.encoding import Encoding
+from fastcrop.training.photos.finding import Skipped
+from fastcrop.training.photos.outputs import OutputFolder
+from fastcrop.training.runtime.storage import write_atomically
 
 _DEFAULT_FOLDER = Path("crops")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("photos", nargs="+", metavar="PHOTO", help="files, or folders of them")
-    add("--top", type=int, default=1, metavar="K", help="how many distinct crops of each (default: 1)")
-    add("--aspect", metavar="W:H", help="the crops' shape, such as 16:9")
-    add("--size", metavar="WxH", help="their shape, and the exact size in pixels that they are saved at")
+    add_photo_arguments(parser)
+    add = parser.add_argument_group("which crops").add_argument
+    add("--top", type=int, default=1, metavar="K", help="how many distinct crops of each shape (default: 1)")
+    add("--aspect", action="append", default=[], metavar="W:H", help="a shape, such as 16:9; may be repeated")
+    add("--size", action="append", default=[], metavar="WxH", help="a shape and its pixels; may be repeated")
     add("--zoom", action="store_true", help="let the model go tighter than the largest window of that shape")
     add("--focus", metavar="X,Y", help="a point to centre on, in pixels of the upright photograph")
     add("--keep", metavar="BOX", help="LEFT,TOP,RIGHT,BOTTOM in those pixels, which every crop holds")
-    add("--out", type=Path, metavar="DIR", help=f"where files go (default: ./{_DEFAULT_FOLDER})")
-    add("--json", action="store_true", help="print JSON Lines, and save crops only if --out is given")
-    add("--preview", action="store_true", help="also save a picture of the ranked boxes and the heat map")
-    add("--overwrite", action="store_true", help="replace existing files, though never an input")
-    add("--weights", type=Path, metavar="FILE", help="a ranker or an AesCrop (default: the starter model)")
+    add("--weights", type=Path, metavar="FILE", help="a ranker or an AesCrop (default: the packaged model)")
     add("--score-weights", type=Path, metavar="FILE", help="SAMP-Net, to rate each crop from 1 to 5")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add = parser.add_argument_group("what is saved").add_argument
+    add("--out", type=Path, metavar="DIR", help=f"where files go (default: ./{_DEFAULT_FOLDER})")
+    add("-o", "--output", metavar="FILE", help="the file for a single crop, or - for standard output")
+    add("--format", help="jpeg, png, webp, avif, tiff or gif (default: like the photograph)")
+    add("--quality", type=int, metavar="Q", help="1 to 100, for lossy formats (default: like the photograph)")
+    add("--no-enlarge", action="store_true", help="leave a crop that is smaller than --size as it is")
+    add("--json", action="store_true", help="print JSON Lines, and save crops only with --out or --output")
+    add("--preview", action="store_true", help="also save a picture of the ranked boxes and the heat map")
+    add("--overwrite", action="store_true", help="replace files, though never an input or another's crop")
+    add("--skip-existing", action="store_true", help="pass over photographs whose files are there, to resume")
 
 
 def run(args: Namespace) -> int:
-    from PIL import Image
-
-    from fastcrop.cli.photo_report import PhotoReport
-    from fastcrop.training import Cropper, Scorer
-    from fastcrop.training.inference.pipeline import Failure, map_photos
-    from fastcrop.training.photos.finding import find_photos
-    from fastcrop.training.photos.outputs import OutputFolder
-
     atexit.register(gc.freeze)  # collecting torch's modules on the way out takes longer than a photograph
     Image.core.set_blocks_max(16)  # reuse 16 MB blocks, rather than fault in new pages for each photograph
-    paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
-    with_crops = args.out is not None or not args.json
+    options = {name: getattr(args, name) for name in ("top", "zoom", "focus", "keep")}
+    requests = Request.for_shapes(args.aspect, args.size, enlarge=not args.no_enlarge, **options)
+    if str(args.out) == STANDARD_STREAM:
+        args.out, args.output = None, STANDARD_STREAM
+    elif args.photos == [STANDARD_STREAM] and not (args.out or args.output or args.json):
+        args.output = STANDARD_STREAM
+    job, inputs = _folder_job(args, requests) if args.output is None else _file_job(args, requests)
     cropper = Cropper(args.weights, device=args.device)
     scorer = Scorer(args.score_weights, device=args.device) if args.score_weights else None
-    results = cropper.map(
-        paths,
-        top=args.top,
-        aspect=args.aspect,
-        size=args.size,
-        zoom=args.zoom,
-        focus=args.focus,
-        keep=args.keep,
-        heat=args.preview,
-    )
-    folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
 
-    def save(_: object, result: "CropResult") -> tuple["CropResult", dict[str, Any]]:
-        return result, _save(result, folder, with_crops=with_crops, with_preview=args.preview)
-
-    with PhotoReport("crop", len(paths), as_json=args.json) as report:
-        for _, outcome in map_photos(save, results):
-            if isinstance(outcome, Failure):
+    with PhotoReport("crop", inputs, as_json=args.json) as report:
+        for outcome in job.run(cropper, inputs.sources):
+            if isinstance(outcome, BrokenPipeError):
+                raise outcome
+            if isinstance(outcome, Skipped):
+                report.skipped(outcome)
+            elif not isinstance(outcome, Cropped):
                 report.failed(outcome)
-                continue
-            result, record = outcome
-            try:
-                if scorer:
-                    for crop, image in zip(record["crops"], result.images(), strict=True):
-                        crop["composition"] = round(scorer(image).score, 4)
-            except ValueError as error:
+            elif scorer and (error := _rate(outcome, scorer)):
                 report.failed(error)
             else:
-                report.done(record, *(() if args.json else _lines(record)))
+                silent = args.json or args.output == STANDARD_STREAM
+                report.done(outcome.record, *(() if silent else _lines(outcome.record)))
     return report.status
 
 
-def _save(
-    result: "CropResult", folder: "OutputFolder", *, with_crops: bool, with_preview: bool
-) -> dict[str, Any]:
-    """Write one photograph's files, or none if any of their names is taken. Returns its JSON record."""
-    from fastcrop.training.photos.original import saved_suffix
+def _folder_job(args: Namespace, requests: Mapping[str, Request]) -> tuple[CropJob, PhotoInputs]:
+    encoding, with_crops = Encoding.parse(args.format, args.quality), args.out is not None or not args.json
+    out = (args.out or _DEFAULT_FOLDER) if with_crops or args.preview else None
+    if args.skip_existing and out is None:
+        raise ValueError("--skip-existing needs files to look for: give --out as well as --json")
+    inputs = PhotoInputs.gather(args, out)
+    folder = None if out is None else OutputFolder(out, inputs.photos, overwrite=args.overwrite)
+    return CropJob(requests, encoding, folder, with_crops, args.preview, args.skip_existing), inputs
 
-    path = str(result.source)
-    crops: list[dict[str, Any]] = [{"box": crop.box, "score": round(crop.score, 4)} for crop in result.crops]
-    record = {"path": path, "width": result.width, "height": result.height, "crops": crops}
-    suffix = saved_suffix(path) if with_crops else ""
-    endings = [f"_crop{rank + 1}{suffix}" for rank in range(len(crops))] if with_crops else []
-    for ending in endings + ["_preview.jpg"] * with_preview:
-        folder.path(path, ending)
-    if with_crops:
-        for crop, ending, (_, contents) in zip(crops, endings, result.files(), strict=True):
-            crop["file"] = str(folder.write(path, ending, contents))
-    if with_preview:
-        record["preview"] = str(folder.write_picture(path, "_preview.jpg", result.preview()))
-    return record
+
+def _file_job(args: Namespace, requests: Mapping[str, Request]) -> tuple[CropJob, PhotoInputs]:
+    (photo, *more), to_stream = args.photos, args.output == STANDARD_STREAM
+    if more or os.path.isdir(photo) or len(requests) > 1 or args.top > 1 or args.preview:
+        raise ValueError("one file holds one crop of one photograph: for more, name a folder with --out")
+    if args.out is not None or args.skip_existing:
+        raise ValueError("--out and --skip-existing are for a folder, and --output names a file")
+    encoding = Encoding.parse(args.format, args.quality)
+    if to_stream and (args.json or sys.stdout.isatty()):
+        raise ValueError("standard output is a terminal, or carries --json: name a file with --output")
+    if not to_stream and (suffix := Path(args.output).suffix):
+        named = Encoding.parse(suffix, args.quality)
+        if encoding.format not in (None, named.format):
+            raise ValueError(f"--format {args.format} does not match the name {args.output}")
+        encoding = named
+    deliver = _to_standard_output if to_stream else _to_file(args.output, photo, args.overwrite)
+    return CropJob(requests, encoding, deliver=deliver), PhotoInputs.gather(args, None)
+
+
+def _to_standard_output(contents: bytes) -> str:
+    sys.stdout.buffer.write(contents)
+    sys.stdout.buffer.flush()
+    return STANDARD_STREAM
+
+
+def _to_file(name: str, photo: str, overwrite: bool) -> Callable[[bytes], str]:
+    path = Path(name).resolve()
+    if path.exists():
+        if not path.is_file():
+            raise ValueError(f"{name} is not a file: --out takes a folder, and --output - is standard output")
+        source = os.fstat(0) if photo == STANDARD_STREAM else os.stat(photo)
+        if os.path.samestat(source, path.stat()):
+            raise FileExistsError(f"{name} is the photograph itself, which is never replaced")
+        if not overwrite:
+            raise FileExistsError(f"{name} exists; --overwrite replaces it")
+
+    def write(contents: bytes) -> str:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, contents)
+        return name
+
+    return write
+
+
+def _rate(cropped: Cropped, scorer: Scorer) -> ValueError | None:
+    images = chain.from_iterable(result.images() for result in cropped.results)
+    try:
+        for crop, image in zip(cropped.record["crops"], images, strict=True):
+            crop["composition"] = round(scorer(image).score, 4)
+    except ValueError as error:
+        return error
+    return None
 
 
 def _lines(record: dict[str, Any]) -> Iterator[str]:

@@ -4,51 +4,51 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fastcrop.training.inference.scorer import Score
-    from fastcrop.training.photos import Source
-    from fastcrop.training.photos.outputs import OutputFolder
+from fastcrop.cli.photo_inputs import PhotoInputs, add_photo_arguments
+from fastcrop.cli.photo_report import PhotoReport
+from fastcrop.training.inference.pipeline import Failure, map_photos
+from fastcrop.training.inference.scorer import Score, Scorer
+from fastcrop.training.photos.formats import File, name_of
+from fastcrop.training.photos.marks import digest
+from fastcrop.training.photos.outputs import OutputFolder
+from fastcrop.training.runtime.progress import counting
 
 _DEFAULT_FOLDER = Path("scores")
 _PATTERNS_SHOWN = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_photo_arguments(parser)
     add = parser.add_argument
-    add("photos", nargs="+", metavar="PHOTO", help="files, or folders of them")
-    add("--weights", type=Path, metavar="FILE", help="the authors' samp_net.pth, or a training run's weights")
+    add(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="a training run's weights (default: the authors', fetched once)",
+    )
     add("--json", action="store_true", help="print JSON Lines")
     add("--sort", action="store_true", help="best first, in one line each unless --json is given")
     add("--preview", action="store_true", help="save a picture of the dominant pattern and the saliency")
     add("--out", type=Path, metavar="DIR", help=f"save those pictures here (default: ./{_DEFAULT_FOLDER})")
     add("--overwrite", action="store_true", help="replace existing pictures, though never an input")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
 def run(args: Namespace) -> int:
-    from fastcrop.cli.photo_report import PhotoReport
-    from fastcrop.training.inference.pipeline import Failure, map_photos
-    from fastcrop.training.inference.scorer import Scorer
-    from fastcrop.training.photos.finding import find_photos
-    from fastcrop.training.photos.outputs import OutputFolder
-    from fastcrop.training.runtime.progress import counting
-
-    paths = list(dict.fromkeys(map(str, find_photos(args.photos))))
-    folder = None
-    if args.preview or args.out is not None:
-        folder = OutputFolder(args.out or _DEFAULT_FOLDER, paths, overwrite=args.overwrite)
-    scores = Scorer(args.weights, device=args.device).map(paths)
+    out = args.out or (_DEFAULT_FOLDER if args.preview else None)
+    inputs = PhotoInputs.gather(args, out)
+    folder = None if out is None else OutputFolder(out, inputs.photos, overwrite=args.overwrite)
+    scores = Scorer(args.weights, device=args.device).map(inputs.sources)
     outcomes = (outcome for _, outcome in map_photos(partial(_record, folder=folder), scores))
     if args.sort:
         finished = []
-        with counting("score", len(paths)) as advance:
+        with counting("score", len(inputs.photos)) as advance:
             for outcome in outcomes:
                 finished.append(outcome)
                 advance(1)
         finished.sort(key=lambda outcome: 0 if isinstance(outcome, Failure) else -outcome["score"])
-    with PhotoReport("score", len(paths), as_json=args.json) as report:
+    with PhotoReport("score", inputs, as_json=args.json) as report:
         for outcome in finished if args.sort else outcomes:
             if isinstance(outcome, Failure):
                 report.failed(outcome)
@@ -57,17 +57,19 @@ def run(args: Namespace) -> int:
     return report.status
 
 
-def _record(path: "Source", result: "Score", folder: "OutputFolder | None") -> dict[str, Any]:
+def _record(source: File, result: Score, folder: OutputFolder | None) -> dict[str, Any]:
     """One photograph's JSON record. With a folder, its picture is written too."""
     record = {
-        "path": path,
+        "path": name_of(source),
         "score": round(result.score, 4),
         "distribution": [round(share, 4) for share in result.distribution],
         "attributes": {name: round(value, 4) for name, value in result.attributes.items()},
         "patterns": {name: round(weight, 4) for name, weight in result.patterns.items()},
     }
     if folder is not None:
-        record["preview"] = str(folder.write_picture(str(path), "_score.jpg", result.preview(path)))
+        record["preview"] = str(
+            folder.write_picture(source, "_score.jpg", result.preview(source), digest("score"))
+        )
     return record
 
 

@@ -1,14 +1,18 @@
+import gc
+import io
 import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from fastcrop.cli import main
-from fastcrop.training import Scorer, create_model, save_model
+from fastcrop.training import Cropper, Scorer, create_model, save_model
 from tests.training.pictures import distance, save_cropper, scene
 from tests.training.sampnet_samples import TINY_SAMPNET
 
@@ -20,13 +24,14 @@ def weights(tmp_path_factory):
 
 @pytest.fixture
 def crop(weights, tmp_path, monkeypatch, capsys):
-    """Runs in a folder that holds a.png; returns the status, the output's lines and the errors' lines."""
+    """Runs beside a.png; returns the status, the output's lines, and the errors' lines but for the count."""
     monkeypatch.chdir(tmp_path)
     scene().save("a.png")
 
     def run(*arguments):
         status = main(["crop", "--weights", weights, *map(str, arguments)])
         output, errors = (text.splitlines() for text in capsys.readouterr())
+        run.count = errors.pop().split(": ")[1] if errors[-1].endswith(" failed") else None
         return status, [json.loads(line) for line in output] if "--json" in arguments else output, errors
 
     return run
@@ -74,7 +79,9 @@ def test_unreadable_photographs_are_named_and_the_rest_are_done(crop):
     os.mkfifo("pipe.jpg")
     status, records, errors = crop(".", "missing.jpg", "--json", "--size", "10x40", "--out", "out")
     assert (status, [record["path"] for record in records]) == (1, ["./a.png", "./z.JPG"])
+    assert crop.count == "2 done, 1 skipped, 4 failed"
     assert [line.split(": ")[1] for line in errors] == [
+        "./notes.txt",
         "./cut.jpg",
         "./empty.png",
         "./pipe.jpg",
@@ -97,7 +104,7 @@ def test_an_input_is_never_replaced(crop):
     scene(seed=1).save("a_crop1.png")
     Path("alias").symlink_to(".")
     before = files()
-    status, _, (error,) = crop(".", "--out", "alias", "--overwrite")
+    status, _, (error,) = crop("a.png", "a_crop1.png", "--out", "alias", "--overwrite")
     assert status == 1
     assert "is one of the inputs" in error
     assert before.items() < files().items()
@@ -112,6 +119,144 @@ def test_inputs_of_one_name_do_not_collide(crop):
     saved = [record["crops"][0]["file"] for record in records]
     assert (status, len({name.lower() for name in saved}), len(os.listdir("out"))) == (0, 7, 7)
     assert (saved[0], saved[4]) == ("out/a_crop1.png", "out/a-2_crop1.png")
+
+
+def make_days():
+    for seed, day in enumerate(["day1", "day2"]):
+        Path(day).mkdir()
+        scene(seed=seed).save(f"{day}/IMG.png")
+
+
+def test_another_photographs_crops_are_never_replaced_and_no_stale_ranks_are_left(crop):
+    make_days()
+    crop("day1", "day2", "--top", 3, "--preview")
+    Path("crops/IMG-2_crop9.png").write_bytes(b"mine")
+    before = files()
+    scene(seed=7).save("day2/IMG.png")  # an edited photograph is still the same one
+    assert crop("day2", "--overwrite", "--preview")[0] == 0
+    changed = {name for name, _ in before.items() - files().items() if name.startswith("crops")}
+    assert changed == {f"crops/IMG-2_{end}" for end in ("crop1.png", "crop2.png", "crop3.png", "preview.jpg")}
+    assert set(before) - set(files()) == {"crops/IMG-2_crop2.png", "crops/IMG-2_crop3.png"}
+
+
+@pytest.mark.parametrize("format", ["jpeg", "png", "webp", "avif", "tiff", "gif"])
+def test_a_photograph_finds_its_name_again_in_any_order_and_after_a_move(format, crop):
+    def saved(*arguments):
+        _, records, _ = crop(*arguments, "--json", "--out", "out", "--overwrite", "--format", format)
+        return [Path(record["crops"][0]["file"]).stem for record in records]
+
+    make_days()
+    assert saved("day2") + saved("day1") == ["IMG_crop1", "IMG-2_crop1"]
+    Path("day1").rename("moved")
+    assert saved("moved", "day2") == ["IMG-2_crop1", "IMG_crop1"]
+
+
+def test_a_crop_that_was_renamed_over_anothers_is_not_replaced(crop):
+    make_days()
+    crop("day1", "day2", "--top", 2)
+    Path("crops/IMG-2_crop2.png").replace("crops/IMG_crop2.png")
+    status, _, (error,) = crop("day1", "--top", 2, "--overwrite")
+    assert (status, "made from another photograph" in error) == (1, True)
+
+
+def test_a_job_resumes_with_what_is_missing(crop):
+    make_days()
+    job = ["day1", "day2", "a.png", "--top", 2, "--skip-existing"]
+    crop(*job)
+    whole, untouched = files(), os.stat("crops/IMG-2_crop1.png").st_ino
+    for name in "IMG-2_crop2.png", "a_crop1.png", "a_crop2.png":
+        os.remove(f"crops/{name}")
+    assert (crop(*job)[0], crop.count, files()) == (0, "2 done, 1 skipped, 0 failed", whole)
+    assert os.stat("crops/IMG-2_crop1.png").st_ino == untouched
+    assert (crop(*job, "--aspect", "1:1")[0], crop.count) == (1, "0 done, 0 skipped, 3 failed")
+    scene(seed=7).save("a.png")
+    assert (crop(*job, "--overwrite")[0], crop.count) == (0, "1 done, 2 skipped, 0 failed")
+
+
+def test_what_a_folder_holds_besides_is_named_or_mirrored(crop):
+    Path("sub/deep").mkdir(parents=True)
+    Path("sub/loop").symlink_to("..")
+    Path("raw.CR3").touch()
+    scene().save("sub/deep/a.mpo", save_all=True, append_images=[scene(seed=1)])
+    _, _, errors = crop(".")
+    assert (crop.count, "RAW" in errors[0], "--recursive" in errors[1]) == (
+        "1 done, 2 skipped, 0 failed",
+        True,
+        True,
+    )
+    status, _, errors = crop(".", "--recursive", "--overwrite")
+    assert (status, crop.count) == (0, "2 done (1 with something left out), 3 skipped, 0 failed")
+    assert errors[-1].endswith("a.mpo: saved without 1 more picture")
+    assert {name for name in files() if "crop1" in name} == {
+        "crops/a_crop1.png",
+        "crops/sub/deep/a_crop1.jpg",
+    }
+
+
+def test_crops_saved_beside_their_photographs_are_not_cropped_again(crop):
+    for _ in range(2):
+        assert crop(".", "--out", ".", "--overwrite")[0] == 0
+    assert set(files()) == {"a.png", "a_crop1.png"}
+
+
+def test_several_shapes_are_those_of_separate_runs_with_or_without_saving(crop, monkeypatch):
+    scene(1400, 1203).save("b.jpg")
+    shapes = [["--size", "40x40"], ["--size", "900x300"], ["--aspect", "9:16"]]
+    together = ["b.jpg", "a.png", "--json", "--aspect", "1:1", *(word for shape in shapes for word in shape)]
+    _, (record, _), _ = crop(*together, "--out", "one")
+    alone = [crop("b.jpg", "--json", *shape)[1][0]["crops"][0]["box"] for shape in shapes]
+    assert [found["box"] for found in record["crops"]] == alone
+    assert [(found["shape"], found["file"], Image.open(found["file"]).size) for found in record["crops"]] == [
+        ("40x40", "one/b_crop1_40x40.jpg", (40, 40)),
+        ("900x300", "one/b_crop1_900x300.jpg", (900, 300)),
+        ("9:16", "one/b_crop1_9-16.jpg", (alone[2][2] - alone[2][0], alone[2][3] - alone[2][1])),
+    ]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    crop(*together, "--out", "four")
+    assert {name[3:]: data for name, data in files().items() if name.startswith("one")} == {
+        name[4:]: data for name, data in files().items() if name.startswith("four")
+    }
+
+
+def test_a_pack_shot_at_its_own_size_comes_out_whole_and_enlarging_can_be_forbidden(crop, weights):
+    for options in ["--size", "96x64"], ["--size", "192x128", "--no-enlarge"]:
+        crop("a.png", "--overwrite", *options)
+        assert distance(Image.open("crops/a_crop1.png"), scene()) == 0
+    crop("a.png", "--overwrite", "--size", "192x128")
+    assert next(Cropper(weights)("a.png", size="192x128").files())[1] == files()["crops/a_crop1.png"]
+
+
+def test_standard_input_goes_to_standard_output_or_a_named_file(weights, tmp_path, monkeypatch, capsysbinary):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("a.png").read_bytes())))
+        return main(["crop", "-", "--weights", weights, "--size", "30x20", *arguments])
+
+    monkeypatch.chdir(tmp_path)
+    scene().save("a.png")
+    assert run("--format", "webp") == 0
+    piped = capsysbinary.readouterr().out
+    assert (Image.open(io.BytesIO(piped)).format, list(files())) == ("WEBP", ["a.png"])
+    assert [run("-o", "x/b.webp"), run("-o", "x/b.webp"), run("-o", "x/b.webp", "--overwrite")] == [0, 1, 0]
+    assert run("--out", "y", "--format", "webp") == 0
+    assert files()["x/b.webp"] == files()["y/stdin_crop1.webp"] == piped
+
+
+def test_no_pixels_outlive_their_photograph(crop, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+
+    def peak(count):
+        Path(str(count)).mkdir()
+        for index in range(count):
+            os.link("b.bmp", f"{count}/{index}.bmp")
+        gc.collect()
+        tracemalloc.start()
+        assert crop(count, "--size", "8x8", "--out", f"out{count}")[0] == 0
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    scene(400, 300).save("b.bmp")
+    assert peak(48) < peak(24) + 8 * 400 * 300 * 3
 
 
 def test_odd_names_stay_text(crop):
@@ -130,6 +275,18 @@ def test_odd_names_stay_text(crop):
         (["a.png", "--out", "a.png"], "a.png is a file"),
         (["a.png", "--device", "tpu"], "device 'tpu'"),
         (["empty"], "holds no photographs"),
+        (["a.png", "--format", "eps"], "format must be one of"),
+        (["a.png", "--quality", "0"], "quality must be from 1 to 100"),
+        (["a.png", "--format", "png", "--quality", "50"], "quality is for"),
+        (["a.png", "--focus", "97,1"], "a.png: focus 97,1 is not inside its 96x64"),
+        (["a.png", "--keep", "5,5,1,9"], "keep must be"),
+        (["a.png", "--keep", "0,0,90,9", "--aspect", "1:1"], "a.png: keep 0,0,90,9 does not fit"),
+        (["a.png", "--json", "--skip-existing"], "needs files to look for"),
+        (["a.png", "-o", "b.png", "--top", "2"], "one file holds one crop"),
+        (["a.png", "-o", "b.png", "--format", "jpeg"], "does not match"),
+        (["a.png", "-o", "empty"], "is not a file"),
+        (["a.png", "-o", "-", "--json"], "carries --json"),
+        (["a.png", "-o", "./a.png", "--overwrite"], "is the photograph itself"),
     ],
 )
 def test_bad_arguments_get_one_line(arguments, message, crop):

@@ -81,6 +81,14 @@ def test_a_bad_file_is_named_and_the_rest_are_scored(score, folder, options):
     assert "3.jpg: cannot be read" in output.err
 
 
+def test_files_are_found_and_counted_as_for_cropping(score, folder, tmp_path):
+    (folder / "raw.dng").touch()
+    output = score(folder.parent, "--recursive", "--json", "--out", tmp_path / "out")
+    assert records(output)[0]["preview"].startswith(str(tmp_path / "out" / "images"))
+    assert "raw.dng: skipped" in output.err
+    assert output.err.splitlines()[-1].startswith("fastcrop score: 5 done, ")
+
+
 def test_pictures_replace_nothing_unasked(score, folder, tmp_path):
     photo, picture = folder / "1.jpg", tmp_path / "out" / "1_score.jpg"
     shown = score(photo, "--out", picture.parent).out

@@ -6,18 +6,17 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fastcrop.training.inference.choosing import Crop
 from fastcrop.training.inference.proposals import Heat
-from fastcrop.training.photos import Source, read_reduced
 from fastcrop.training.photos.heat import heat_overlay
+from fastcrop.training.photos.original import Original
 from fastcrop.training.photos.panels import PANEL, panel_of, side_by_side
 
 _COLOURS = ("#ffe119", "#42d4f4", "#f032e6", "#3cb44b", "#f58231", "#ffffff")
 _LABEL_WIDTH, _LABEL_HEIGHT = 60, 18
 
 
-def draw_preview(source: Source, crops: Sequence[Crop], heat: Heat) -> Image.Image:
-    photo, (width, height) = read_reduced(source, PANEL // 4)
-    photo = panel_of(photo)
-    boxes = _with_boxes(photo, crops, PANEL / max(width, height))
+def draw_preview(original: Original, crops: Sequence[Crop], heat: Heat) -> Image.Image:
+    photo = panel_of(original.in_srgb(original.glance(PANEL)))
+    boxes = _with_boxes(photo, crops, PANEL / max(original.header.size))
     return side_by_side({"Crops: rank and score": boxes, heat.label: heat_overlay(photo, heat.weights)})
 
 

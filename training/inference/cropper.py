@@ -1,15 +1,18 @@
 """The cropper, and its answer for one photograph."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakSet
 
 from PIL import Image
 
 from fastcrop.training.inference.choosing import Crop, check_keep
 from fastcrop.training.inference.crop_preview import draw_preview
-from fastcrop.training.inference.pipeline import Failure, predict_one, predict_photos
+from fastcrop.training.inference.pipeline import PIXELS_AT_ONCE, Failure, Photo, predict_one, predict_photos
 from fastcrop.training.inference.proposals import (
     Heat,
     Inputs,
@@ -19,9 +22,11 @@ from fastcrop.training.inference.proposals import (
     prepare,
 )
 from fastcrop.training.inference.request import Aspect, Place, Request, Size
-from fastcrop.training.photos import Source, read_photo, read_reduced
+from fastcrop.training.photos import Source, read_photo
+from fastcrop.training.photos.encoding import Encoder, Encoding
 from fastcrop.training.photos.finding import find_photos
-from fastcrop.training.photos.original import Original
+from fastcrop.training.photos.formats import name_of
+from fastcrop.training.photos.original import Cut, Original
 from fastcrop.training.runtime.devices import choose_device
 
 
@@ -29,39 +34,49 @@ from fastcrop.training.runtime.devices import choose_device
 class CropResult:
     """Holds no pixels: its methods read `source` again."""
 
-    source: Source
+    source: Source = field(repr=False)
     width: int
     height: int
     crops: list[Crop]  # best first
-    size: tuple[int, int] | None = None  # what the crops are resized to
+    request: Request
     heat: Heat | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """What the crops are resized to."""
+        return self.request.size
 
     def image(self) -> Image.Image:
         """The best crop, upright and in the photograph's own colours, with any profile in `info`."""
         return next(self.images())
 
     def images(self) -> Iterator[Image.Image]:
-        original = self._original()
-        return (original.cut(crop.box, self.size) for crop in self.crops)
+        original = Original(self.source)
+        for picture in original.stills(self.cuts()):
+            (image,) = picture.images()
+            image.info = {"icc_profile": original.header.profile} if original.header.profile else {}
+            yield image
 
-    def files(self) -> Iterator[tuple[str, bytes]]:
+    def files(self, *, format: str | None = None, quality: int | None = None) -> Iterator[tuple[str, bytes]]:
         """The suffix and contents of each crop's file."""
-        original = self._original()
-        return ((original.suffix, original.encode(crop.box, self.size)) for crop in self.crops)
+        encoding = Encoding.parse(format, quality)
+        encoder = Encoder(Original(self.source), encoding)
+        options = [self.request.digest(encoding)] * len(self.crops)
+        return ((encoder.suffix, contents) for contents in encoder.files(self.cuts(), options))
 
     def preview(self) -> Image.Image:
         """The ranked boxes beside the heat map."""
         if self.heat is None:
             raise ValueError("a preview needs the heat map: crop with heat=True")
-        return draw_preview(self.source, self.crops, self.heat)
+        return draw_preview(Original(self.source), self.crops, self.heat)
 
-    def _original(self) -> Original:
-        if self.size is None:
-            return Original(self.source)
-        width, height = self.size
-        boxes = (crop.box for crop in self.crops)
-        shrinks = (min((right - left) / width, (bottom - top) / height) for left, top, right, bottom in boxes)
-        return Original(self.source, min(shrinks))
+    def cuts(self) -> list[Cut]:
+        return [self.request.cut(crop.box) for crop in self.crops]
+
+
+class Analysis(NamedTuple):
+    original: Original
+    results: list[CropResult]  # one for each request
 
 
 class Cropper:
@@ -86,13 +101,12 @@ class Cropper:
         zoom: bool = False,
         focus: Place | None = None,
         keep: Place | None = None,
+        enlarge: bool = True,
         heat: bool = False,
     ) -> CropResult:
-        """The best `top` crops of one file or PIL image. `heat` also keeps the map that a preview shows."""
-        crop = partial(
-            self.map, top=top, aspect=aspect, size=size, zoom=zoom, focus=focus, keep=keep, heat=heat
-        )
-        return predict_one(photo, crop, "Cropper.map")
+        """The best `top` crops of one file, its bytes or a PIL image. `heat` keeps the map for a preview."""
+        request = Request.parse(top, aspect, size, zoom, focus, keep, enlarge)
+        return predict_one(photo, partial(self._map, request=request, heat=heat), "Cropper.map")
 
     def map(
         self,
@@ -104,24 +118,68 @@ class Cropper:
         zoom: bool = False,
         focus: Place | None = None,
         keep: Place | None = None,
+        enlarge: bool = True,
         heat: bool = False,
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         """Each photograph of these files, folders and images, in order, with its result or its error."""
-        request = Request.parse(top, aspect, size, zoom, focus, keep)
+        return self._map(photos, Request.parse(top, aspect, size, zoom, focus, keep, enlarge), heat)
 
-        def read(source: Source) -> tuple[Source, Inputs]:
-            if needs_whole_photo(self.model):
-                photo = read_photo(source)
-                inputs = prepare(self.model, photo, photo.size)
-            else:
-                inputs = prepare(self.model, *read_reduced(source, self.model.config.image_size))
-            request.check_inside(*inputs.size)
-            check_keep(inputs.size, request)
-            return source, inputs
+    def _map(
+        self, photos: Source | Iterable[Source], request: Request, heat: bool
+    ) -> Iterator[tuple[Source, CropResult | Failure]]:
+        return (
+            (source, outcome if isinstance(outcome, Failure) else outcome.results[0])
+            for source, outcome in self.analyse(find_photos(photos), [request], heat=heat)
+        )
 
-        def predict(batch: list[tuple[Source, Inputs]]) -> Iterator[CropResult]:
-            answers = crop_batch(self.model, [inputs for _, inputs in batch], [request])
-            for (source, inputs), ((crops,), shown) in zip(batch, answers, strict=True):
-                yield CropResult(source, *inputs.size, crops, request.size, shown if heat else None)
+    def analyse(
+        self,
+        sources: Iterable[Photo],
+        requests: Sequence[Request],
+        *,
+        heat: bool = False,
+        for_saving: bool = False,
+        screen: Callable[[Original], None] = lambda _: None,
+    ) -> Iterator[tuple[Photo, Analysis | Failure]]:
+        """`screen` may raise, to refuse a photograph before it is decoded.
 
-        return predict_photos(find_photos(photos), read, predict, self.batch_size)
+        With `for_saving`, originals keep the pixels for their crops, as far as memory allows.
+        """
+        waiting: WeakSet[Original] = WeakSet()
+        counting = threading.Lock()
+
+        def read(source: Source) -> tuple[Original, Inputs]:
+            screen(original := Original(source))
+            inputs = self._inputs(original, requests)
+            likely = [request.likely_cut(*original.header.size) for request in requests]
+            original.release(but_for=likely if for_saving else ())
+            with counting:
+                waiting.add(original)
+                if sum(other.held_pixels for other in waiting) > PIXELS_AT_ONCE:
+                    original.release()
+            return original, inputs
+
+        def predict(batch: list[tuple[Original, Inputs]]) -> Iterator[Analysis]:
+            answers = crop_batch(self.model, [inputs for _, inputs in batch], requests)
+            for (original, inputs), (chosen, shown) in zip(batch, answers, strict=True):
+                results = [
+                    CropResult(original.source, *inputs.size, crops, request, shown if heat else None)
+                    for crops, request in zip(chosen, requests, strict=True)
+                ]
+                yield Analysis(original, results)
+
+        return predict_photos(sources, read, predict, self.batch_size)
+
+    def _inputs(self, original: Original, requests: Sequence[Request]) -> Inputs:
+        size = original.header.size
+        try:
+            for request in requests:
+                request.check_inside(*size)
+                check_keep(size, request)
+        except ValueError as error:
+            raise ValueError(f"{name_of(original.source)}: {error}") from None
+        if needs_whole_photo(self.model):
+            return prepare(self.model, read_photo(original.source), size)
+        side = self.model.config.image_size
+        square = original.glance(side).resize((side, side), Image.Resampling.BILINEAR)
+        return prepare(self.model, original.in_srgb(square), size)  # a profile is slow on many pixels

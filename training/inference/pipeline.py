@@ -1,21 +1,21 @@
 """Many photographs at once: threads decode them, in bounded memory, while a model takes batches."""
 
 import ctypes
+import os
 import platform
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import TypeVar
 
 import torch
-from PIL import Image
 
 from fastcrop.training.photos.formats import Source, open_photo
+from fastcrop.training.photos.header import frame_count
+from fastcrop.training.runtime.threads import map_ahead
 
+Photo = TypeVar("Photo", bound=Source)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 # What went wrong with one photograph. It takes the place of that photograph's result.
@@ -48,29 +48,26 @@ class _PixelBudget:
 
 
 _budget = _PixelBudget()
-_callers_images = threading.Lock()  # decoding one changes it, and it may be listed twice
 
 
 def _pixels(source: Source) -> int:
     with open_photo(source) as stored:
-        if stored is source:
-            with _callers_images:
-                stored.load()
-        return stored.width * stored.height
+        return stored.width * stored.height * frame_count(source, stored)
 
 
 def map_photos(
-    work: Callable[[Source, Item], Result],
-    jobs: Iterable[tuple[Source, Item | Failure]],
+    work: Callable[[Photo, Item], Result],
+    jobs: Iterable[tuple[Photo, Item | Failure]],
     *,
     ahead: int = 0,
-) -> Iterator[tuple[Source, Result | Failure]]:
+) -> Iterator[tuple[Photo, Result | Failure]]:
     """`work(source, item)` on as many threads as torch has, in order. Failed jobs pass through.
 
     The photograph's pixels count against the budget while `work` runs, so its result should be small.
     """
 
-    def attempt(source: Source, item: Item | Failure) -> tuple[Source, Result | Failure]:
+    def attempt(job: tuple[Photo, Item | Failure]) -> tuple[Photo, Result | Failure]:
+        source, item = job
         if isinstance(item, Failure):
             return source, item
         try:
@@ -81,25 +78,15 @@ def map_photos(
             return source, error.with_traceback(None)
 
     threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[tuple[Source, Result | Failure]]] = deque()
-    try:
-        for job in jobs:
-            pending.append(pool.submit(attempt, *job))
-            if len(pending) > ahead + 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return map_ahead(attempt, jobs, threads=threads, ahead=max(ahead, 2 * threads))
 
 
 def predict_photos(
-    sources: Iterable[Source],
-    prepare: Callable[[Source], Item],
+    sources: Iterable[Photo],
+    prepare: Callable[[Photo], Item],
     predict: Callable[[list[Item]], Iterable[Result]],
     batch_size: int,
-) -> Iterator[tuple[Source, Result | Failure]]:
+) -> Iterator[tuple[Photo, Result | Failure]]:
     """Each source with its result, in order. `prepare` runs on threads, and `predict` on the caller's."""
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
@@ -116,8 +103,8 @@ def predict_one(
     photo: Source, predict: Callable[[Source], Iterable[tuple[Source, Result | Failure]]], batched: str
 ) -> Result:
     """Its result, or its error raised. `batched` names the method that takes many."""
-    if not isinstance(photo, Image.Image) and (isinstance(photo, list | tuple) or Path(photo).is_dir()):
-        raise ValueError(f"photo must be one file or image; {batched} takes lists and folders")
+    if isinstance(photo, list | tuple) or (isinstance(photo, str | os.PathLike) and os.path.isdir(photo)):
+        raise ValueError(f"photo must be one file, its bytes or an image; {batched} takes lists and folders")
     ((_, result),) = predict(photo)
     if isinstance(result, Failure):
         raise result

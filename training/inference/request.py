@@ -5,9 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Self
+from typing import Any, Self
 
 from fastcrop.training.photos import MAX_PIXELS
+from fastcrop.training.photos.encoding import Encoding
+from fastcrop.training.photos.marks import digest
+from fastcrop.training.photos.original import Cut
+from fastcrop.training.photos.pixels import Box
 
 Aspect = str | float | tuple[float, float]
 Size = str | tuple[int, int]
@@ -25,6 +29,7 @@ class Request:
     zoom: bool = False
     focus: tuple[float, float] | None = None  # in pixels of the upright photograph, as `keep` is
     keep: tuple[int, int, int, int] | None = None
+    enlarge: bool = True  # whether a crop that is smaller than `size` is
 
     @classmethod
     def parse(
@@ -35,19 +40,49 @@ class Request:
         zoom: bool = False,
         focus: Place | None = None,
         keep: Place | None = None,
+        enlarge: bool = True,
     ) -> Self:
         if not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
             raise ValueError(f"top must be from 1 to {MAX_TOP}, got {top!r}")
         ratio = None if aspect is None else _ratio(aspect)
         pixels = None if size is None else _pixels(size)
         if pixels is not None:
-            if ratio is not None and not same_shape(ratio, pixels):
+            if ratio is not None and not _same_shape(ratio, pixels):
                 raise ValueError(
                     f"aspect {aspect!r} is not the shape of size {size!r}: give only one of them"
                 )
             ratio = pixels[0] / pixels[1]
         point, box = None if focus is None else _point(focus), None if keep is None else _box(keep)
-        return cls(top, ratio, pixels, bool(zoom), point, box)
+        return cls(top, ratio, pixels, bool(zoom), point, box, bool(enlarge))
+
+    @classmethod
+    def for_shapes(cls, aspects: Sequence[Aspect], sizes: Sequence[Size], **options: Any) -> dict[str, Self]:
+        """One for each shape, by a label such as "400x300" or "16-9". A size stands for its aspect."""
+        requests = {"{}x{}".format(*_pixels(size)): cls.parse(size=size, **options) for size in sizes}
+        for aspect in aspects:
+            request = cls.parse(aspect=aspect, **options)
+            covered = any(_same_shape(_ratio(aspect), _pixels(size)) for size in sizes)
+            if not covered and request not in requests.values():
+                requests["-".join(f"{number:.10g}" for number in _numbers(aspect))] = request
+        return requests or {"": cls.parse(**options)}
+
+    def cut(self, box: Box) -> Cut:
+        """That box, at the size that it is saved at."""
+        (width, height), size = Cut(box).box_size, self.size
+        too_small = size is not None and (width < size[0] or height < size[1])
+        return Cut(box, None if size == (width, height) or (too_small and not self.enlarge) else size)
+
+    def likely_cut(self, width: int, height: int) -> Cut:
+        """A guess, before the model has answered, at how much detail will be needed."""
+        return self.cut(
+            (0, 0, width // 2, height // 2) if self.zoom or self.top > 1 else (0, 0, width, height)
+        )
+
+    def digest(self, encoding: Encoding) -> str:
+        """Of all that decides what the file of a given rank and format holds."""
+        return digest(
+            (self.aspect, self.size, self.zoom, self.focus, self.keep, self.enlarge, encoding.quality)
+        )
 
     def check_inside(self, width: int, height: int) -> None:
         for name, place in ("focus", self.focus), ("keep", self.keep):
@@ -56,7 +91,7 @@ class Request:
                 raise ValueError(f"{name} {shown} is not inside its {width}x{height} pixels")
 
 
-def same_shape(aspect: float, size: tuple[int, int]) -> bool:
+def _same_shape(aspect: float, size: tuple[int, int]) -> bool:
     return math.isclose(aspect, size[0] / size[1], rel_tol=0.01)
 
 

@@ -52,7 +52,7 @@ class Scorer:
         fold_batch_norms(self.model.backbone)
 
     def __call__(self, photo: Source) -> Score:
-        """The score of one file or PIL image."""
+        """The score of one file, its bytes or a PIL image."""
         return predict_one(photo, self.map, "Scorer.map")
 
     def map(self, photos: Source | Iterable[Source]) -> Iterator[tuple[Source, Score | Failure]]:

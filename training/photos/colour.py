@@ -9,27 +9,32 @@ from PIL import Image, ImageCms
 _GREYS = ("1", "L", "LA", "La")
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image, profile: bytes | None, *, keep_alpha: bool = False) -> Image.Image:
     """An RGB image with no metadata, over white where `image` is transparent. `image` is left as it was."""
-    profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+        image = eight_bit(image)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in _GREYS else "RGBA")
         alpha = image.getchannel("A")
     mode = "L" if image.mode in _GREYS else "CMYK" if image.mode == "CMYK" else "RGB"
-    if isinstance(profile, bytes) and (transform := _transform(profile, mode)):
+    if profile and image.mode != "LAB" and (transform := _transform(profile, mode)):
         photo = transform.apply(image if image.mode == mode else image.convert(mode))
     else:
         photo = image.convert("RGB")
-    if alpha is not None:
-        photo = Image.composite(photo, Image.new("RGB", photo.size, "white"), alpha)
+    if alpha is not None and keep_alpha:
+        photo.putalpha(alpha)
+    elif alpha is not None:
+        photo = over_white(photo, alpha)
     photo.info = {}
     return photo
 
 
-def _eight_bit(deep: Image.Image) -> Image.Image:
+def over_white(colours: Image.Image, alpha: Image.Image) -> Image.Image:
+    return Image.composite(colours, Image.new(colours.mode, colours.size, "white"), alpha)
+
+
+def eight_bit(deep: Image.Image) -> Image.Image:
     """Pillow's own conversion clips these to white."""
     values = np.asarray(deep)
     if deep.mode == "F":  # white is 1, unless something is brighter

@@ -1,68 +1,218 @@
-"""What a saved crop keeps of its photograph's metadata.
+"""What a saved crop keeps of its photograph's metadata: credits, captions and the exposure.
 
-Only listed items are copied. Thumbnails, maker notes and XMP can hold the uncropped picture, and the
-GPS position and serial numbers say more than a picture that is about to be published should.
+Only listed items are copied. Thumbnails, maker notes and much of XMP can hold the uncropped picture, and
+positions and serial numbers say more than a picture that is about to be published should.
 """
 
+import re
 import struct
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from PIL import Image
 from PIL.ExifTags import IFD, Base
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import iTXt
+from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
+from PIL.TiffTags import ASCII, RATIONAL, SHORT, UNDEFINED
 
-_CREDITS = (Base.Artist, Base.Copyright, Base.Make, Base.Model)
-_EXPOSURE = (
-    *(Base.DateTimeOriginal, Base.OffsetTimeOriginal, Base.ColorSpace),
-    *(Base.ExposureTime, Base.FNumber, Base.ISOSpeedRatings, Base.FocalLength, Base.LensModel),
-)
-_PROFILE_SPACES = {"RGB": b"RGB ", "RGBA": b"RGB ", "RGBX": b"RGB ", "CMYK": b"CMYK", "LAB": b"Lab "}
+from fastcrop.training.photos import iptc, xmp
+from fastcrop.training.photos.formats import Source, contents_of, read_exif
+
+Place = Literal["tags", "exposure", "iptc", "texts", "comments"]
+
+JPEG_XMP, JPEG_IPTC = b"http://ns.adobe.com/xap/1.0/\0", b"Photoshop 3.0\0"
+_JPEG_MORE_XMP, _MORE_XMP_HEADER = b"http://ns.adobe.com/xmp/extension/\0", 40
+PNG_XMP = "XML:com.adobe.xmp"
+_COMMENT = "exif:UserComment"
+
+# Each item's name in XMP, where it goes when the crop's format has no place like the one it came from.
+_WINDOWS_TAGS = {
+    Base.XPTitle: "dc:title",
+    Base.XPAuthor: "dc:creator",
+    Base.XPSubject: "photoshop:Headline",
+    Base.XPKeywords: "dc:subject",
+    Base.XPComment: _COMMENT,
+}
+_TAGS = {
+    Base.Artist: "dc:creator",
+    Base.Copyright: "dc:rights",
+    Base.ImageDescription: "dc:description",
+    Base.DocumentName: "dc:title",
+    Base.Make: "tiff:Make",
+    Base.Model: "tiff:Model",
+} | _WINDOWS_TAGS
+_TEXTS = {
+    "author": "dc:creator",
+    "artist": "dc:creator",
+    "copyright": "dc:rights",
+    "title": "dc:title",
+    "description": "dc:description",
+    "caption": "dc:description",
+    "credit": "photoshop:Credit",
+    "source": "photoshop:Source",
+    "disclaimer": "xmpRights:UsageTerms",
+    "warning": "photoshop:Instructions",
+    "comment": _COMMENT,
+}
+_EXPOSURE: dict[int, int] = {  # with each one's type
+    **dict.fromkeys((Base.DateTimeOriginal, Base.OffsetTimeOriginal, Base.LensModel), ASCII),
+    **dict.fromkeys((Base.ExposureTime, Base.FNumber, Base.FocalLength), RATIONAL),
+    Base.ISOSpeedRatings: SHORT,
+    Base.UserComment: UNDEFINED,
+}
+_UNICODE = b"UNICODE\0"  # a user comment's first eight bytes name its encoding
+_EXIF_START = b"Exif\0\0II*\0\x08\0\0\0"
+_DAMAGE = (AttributeError, LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error)
 
 
-def kept_metadata(stored: Image.Image, mode: str, format: str) -> dict[str, Any]:
-    """Options for `Image.save`, for pixels of `mode` cut from the decoded `stored`."""
-    info = stored.info
-    kept: dict[str, Any] = {}
-    profile = info.get("icc_profile")
-    if isinstance(profile, bytes) and profile[16:20] == _PROFILE_SPACES.get(mode, b"GRAY"):
-        kept["icc_profile"] = profile
-    if mode == "I;16" and "transparency" in info:
-        kept["transparency"] = info["transparency"]
-    if "dpi" in info and all(1 < density < 2**16 for density in info["dpi"]):
-        kept["dpi"] = info["dpi"]
-    if format == "PNG":
-        kept["pnginfo"] = _colour_chunks(info)
-    if exif := _kept_exif(stored, nested=format != "TIFF"):  # libtiff writes no nested directory
-        kept["exif"] = exif
+@dataclass
+class Metadata:
+    """Text stays as the bytes that were read, since EXIF and IPTC seldom say how it is encoded."""
+
+    tags: dict[int, bytes] = field(default_factory=dict)  # EXIF's main directory
+    exposure: dict[int, Any] = field(default_factory=dict)  # its nested one
+    datasets: iptc.Datasets = field(default_factory=list)  # IPTC
+    texts: dict[str, str] = field(default_factory=dict)  # a PNG's
+    comments: list[bytes] = field(default_factory=list)  # a JPEG's or a GIF's
+    properties: xmp.Properties = field(default_factory=dict)
+    dpi: tuple[float, float] | None = None
+
+    def exif_block(self, more: Mapping[int, Any] = {}) -> bytes:
+        """`Image.Exif` would guess some tags' types from their values, and take text in bytes for numbers."""
+        main, nested = ImageFileDirectory_v2(), ImageFileDirectory_v2(group=IFD.Exif)
+        main.update(self.tags)
+        for tag, value in (self.exposure | dict(more)).items():
+            nested.tagtype[tag] = _EXPOSURE.get(tag, SHORT)
+            nested[tag] = value
+        if not nested:
+            return _EXIF_START + main.tobytes(8) if main else b""
+        main[IFD.Exif] = 0
+        main[IFD.Exif] = nested_at = 8 + len(main.tobytes(8))
+        return _EXIF_START + main.tobytes(8) + nested.tobytes(nested_at)
+
+    def xmp_packet(self, places: Collection[Place], mark: str | None) -> bytes:
+        """For a file that also has these `places`. What was held in any other is added, unless XMP has it."""
+        moved: defaultdict[tuple[Place, str], list[str]] = defaultdict(list)
+        for place, name, text in self._as_text():
+            if place not in places and text.strip():
+                moved[place, name].append(text)
+        properties = dict(self.properties)
+        for (_, name), texts in moved.items():
+            properties.setdefault(name, xmp.text_property(name, texts))
+        if mark is not None:
+            properties["fastcrop:Source"] = xmp.text_property("fastcrop:Source", [mark])
+        return xmp.write_packet(properties.values()) if properties else b""
+
+    def _as_text(self) -> Iterator[tuple[Place, str, str]]:
+        for record, number, value in self.datasets:
+            if record == 2 and number in iptc.XMP_NAMES:
+                yield "iptc", iptc.XMP_NAMES[number], _text(value)
+        for tag, value in self.tags.items():
+            text = value.decode("utf-16le", "replace") if tag in _WINDOWS_TAGS else _text(value)
+            yield "tags", _TAGS[Base(tag)], text.strip("\0").replace("\0", "; ")
+        if isinstance(comment := self.exposure.get(Base.UserComment), bytes):
+            text = (
+                comment[8:].decode("utf-16le", "replace") if comment[:8] == _UNICODE else _text(comment[8:])
+            )
+            yield "exposure", _COMMENT, text.strip("\0\ufeff")
+        yield from (("texts", _TEXTS[key.lower()], text) for key, text in self.texts.items())
+        yield from (("comments", _COMMENT, _text(comment)) for comment in self.comments)
+
+
+def read_metadata(source: Source, stored: Image.Image) -> Metadata:
+    """Each part is read by itself, so that damage to one does not lose the others."""
+    info, exif, kept = stored.info, read_exif(stored), Metadata()
+    for tag in _TAGS:
+        with suppress(*_DAMAGE):
+            if isinstance(value := exif[tag], str | bytes | tuple):
+                kept.tags[tag] = _bytes(value)
+    with suppress(*_DAMAGE):
+        nested = exif.get_ifd(IFD.Exif)
+        exposure = {tag: nested[tag] for tag in _EXPOSURE if tag in nested}
+        exposure |= {tag: _bytes(value) for tag, value in exposure.items() if isinstance(value, str)}
+        if (comment := _bytes(exposure.get(Base.UserComment, b""))).startswith(_UNICODE):
+            exposure[Base.UserComment] = _UNICODE + _little_endian(comment[8:], exif.endian)
+        Metadata(exposure=exposure).exif_block()  # values of the wrong type cannot be written
+        kept.exposure = exposure
+    with suppress(*_DAMAGE):
+        if all(1 < density < 2**16 for density in info["dpi"]):
+            kept.dpi = float(info["dpi"][0]), float(info["dpi"][1])
+    for packet in xmp_packets(source, stored):
+        kept.properties = xmp.read_properties(packet) | kept.properties
+    kept.datasets = next(filter(None, map(iptc.read_datasets, _iptc_blocks(stored))), [])
+    kept.texts = {
+        str(key): text for key, text in info.items() if isinstance(text, str) and str(key).lower() in _TEXTS
+    }
+    kept.comments = _segments(stored, "COM", b"")
+    if not kept.comments and isinstance(info.get("comment"), bytes):
+        kept.comments = [info["comment"]]
     return kept
 
 
-def _kept_exif(stored: Image.Image, *, nested: bool) -> bytes | None:
-    kept = Image.Exif()
-    try:
-        exif = stored.getexif()
-        kept.update({tag: exif[tag] for tag in _CREDITS if tag in exif})
-        exposure = exif.get_ifd(IFD.Exif) if nested else {}
-        if copied := {tag: exposure[tag] for tag in _EXPOSURE if tag in exposure}:
-            kept[IFD.Exif] = copied
-        return kept.tobytes() if kept else None
-    except (
-        SyntaxError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        struct.error,
-    ):  # damaged: the picture matters more
-        return None
+def xmp_packets(source: Source, stored: Image.Image) -> list[bytes]:
+    info = stored.info
+    parts = sorted(_segments(stored, "APP1", _JPEG_MORE_XMP))  # each starts with a digest and its offset
+    packets: list[Any] = [
+        *_segments(stored, "APP1", JPEG_XMP),
+        b"".join(part[_MORE_XMP_HEADER:] for part in parts),
+    ]
+    packets += [
+        info.get("xmp"),
+        info.get(PNG_XMP),
+        _tiff_tag(stored, Base.XMLPacket),
+        _hex_text(stored, "xmp"),
+    ]
+    if stored.format == "GIF" and not isinstance(source, Image.Image):
+        packets.append(contents_of(source).partition(b"XMP DataXMP")[2])
+    return list(dict.fromkeys(_bytes(packet) for packet in packets if packet))
 
 
-def _colour_chunks(info: dict[Any, Any]) -> PngInfo:
-    """A PNG may describe its colours with these in place of a profile."""
-    chunks = PngInfo()
-    if "srgb" in info:
-        chunks.add(b"sRGB", bytes([info["srgb"]]))
-    if "gamma" in info:
-        chunks.add(b"gAMA", struct.pack(">I", round(1e5 * info["gamma"])))
-    if "chromaticity" in info:
-        chunks.add(b"cHRM", b"".join(struct.pack(">I", round(1e5 * value)) for value in info["chromaticity"]))
-    return chunks
+def _iptc_blocks(stored: Image.Image) -> Iterator[bytes]:
+    yield b"".join(_segments(stored, "APP13", JPEG_IPTC))
+    yield from (_tiff_tag(stored, tag) for tag in (Base.IPTCNAA, Base.ImageResources))
+    yield from (_hex_text(stored, kind) for kind in ("iptc", "8bim"))
+
+
+def _segments(stored: Image.Image, marker: str, start: bytes) -> list[bytes]:
+    found = getattr(stored, "applist", ())
+    return [data[len(start) :] for name, data in found if name == marker and data.startswith(start)]
+
+
+def _tiff_tag(stored: Image.Image, tag: int) -> bytes:
+    """Its bytes as stored: IPTC is often declared as 32-bit numbers."""
+    return stored.tag.tagdata.get(tag, b"") if isinstance(stored, TiffImageFile) else b""
+
+
+def _hex_text(stored: Image.Image, kind: str) -> bytes:
+    """ImageMagick and ExifTool keep metadata in a PNG as a name, a length and hexadecimal digits."""
+    digits = re.fullmatch(
+        r"\s*\S.*\n *\d+\n([\da-fA-F\s]*)", str(stored.info.get(f"Raw profile type {kind}"))
+    )
+    with suppress(ValueError):
+        return bytes.fromhex(digits[1]) if digits else b""
+    return b""
+
+
+def _bytes(value: str | bytes | tuple[int, ...]) -> bytes:
+    """Undoes Pillow's reading of any text as Latin-1."""
+    if not isinstance(value, str):
+        return bytes(value)
+    with suppress(UnicodeError):
+        return value.encode("utf-8" if isinstance(value, iTXt) else "latin-1")
+    return value.encode()
+
+
+def _text(value: bytes) -> str:
+    with suppress(UnicodeError):
+        return value.decode().strip("\0")
+    return value.decode("cp1252", "replace").strip("\0")
+
+
+def _little_endian(utf16: bytes, declared: str | None) -> bytes:
+    """As our EXIF is. Many writers ignore their file's byte order, so zero bytes count for more."""
+    lean = utf16[::2].count(0) - utf16[1::2].count(0)
+    big = lean > 0 or (lean == 0 and declared == ">")
+    return utf16.decode("utf-16be", "replace").encode("utf-16le") if big else utf16

@@ -1,115 +1,162 @@
-"""Cutting crops from a photograph at its own resolution, depth and colours."""
+"""A photograph to look at and to cut crops from, decoded as seldom and as small as can be."""
 
-import math
-from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from PIL import Image, ImageOps, JpegImagePlugin
+from PIL import Image, ImageSequence
 
-from fastcrop.training.photos import deep_colour
-from fastcrop.training.photos.formats import Source, decode, name_of, open_photo
-from fastcrop.training.photos.metadata import kept_metadata
-from fastcrop.training.photos.reading import upright
+from fastcrop.training.photos.colour import eight_bit, to_srgb
+from fastcrop.training.photos.formats import MAX_PIXELS, Source, name_of, open_photo
+from fastcrop.training.photos.gain_maps import GainMap, read_gain_map
+from fastcrop.training.photos.header import GAIN_MAP, read_header
+from fastcrop.training.photos.pixels import Box, Pixels
+from fastcrop.training.photos.reading import decode, upright
 
-Box = tuple[int, int, int, int]
-
-_SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "WEBP": ".webp", "TIFF": ".tif"}
-_PNG_MODES = ("1", "L", "LA", "P", "PA", "RGB", "RGBA", "I;16", "I;16B")
-_QUALITY = 95
-_HALVED_CHROMA = 2  # Pillow's number for 4:2:0
-_SPARE_DETAIL = 2  # a resize starts from at least this many times its size, as Pillow's thumbnails do
+_SPARE_DETAIL = 1.5  # a resize starts from at least this many times its size
+_OVERVIEW_SIDE = 600  # enough for a thumbnail of 400 pixels
+_GLANCE_SIDE = 360
+_JPEG_REDUCTIONS = (8, 4, 2, 1)
 
 
-def saved_suffix(source: Source) -> str:
-    """Known from the header alone."""
-    with open_photo(source) as stored:
-        return _SUFFIXES[_saved_format(source, stored)]
+class Cut(NamedTuple):
+    box: Box
+    size: tuple[int, int] | None = None  # what it is resized to
+
+    @property
+    def box_size(self) -> tuple[int, int]:
+        left, top, right, bottom = self.box
+        return right - left, bottom - top
+
+    @property
+    def reduction(self) -> float:
+        """How many times smaller the photograph may be decoded."""
+        if self.size is None:
+            return 1
+        return max(
+            1, min(old / new for old, new in zip(self.box_size, self.size, strict=True)) / _SPARE_DETAIL
+        )
+
+
+@dataclass
+class Picture:
+    """A crop, ready to be encoded."""
+
+    frames: list[Pixels | Image.Image]
+    durations: list[float] = field(default_factory=list)  # of an animation's frames, in milliseconds
+    loop: int | None = None  # 0 is for ever
+    gain_map: GainMap | None = None
+
+    def images(self) -> list[Image.Image]:
+        return [frame.image() if isinstance(frame, Pixels) else frame for frame in self.frames]
 
 
 class Original:
-    """A decoded, upright photograph. `shrink` promises that every crop is made that many times smaller."""
+    """Models see an overview whose scale depends on the file alone, so boxes never depend on what is saved.
 
-    def __init__(self, source: Source, shrink: float = 1) -> None:
-        with open_photo(source) as stored:
-            self._reduction = 1 if stored is source else _reduce_decoding(stored, shrink / _SPARE_DETAIL)
-            self._format = _saved_format(source, stored)
-            self._low_bytes = (
-                deep_colour.read_low_bytes(source) if deep_colour.is_deep(source, stored) else None
-            )
-            self._image = _plain(upright(decode(stored)))
-            self._metadata = kept_metadata(stored, self._image.mode, self._format)
-            self._options = _encoder_options(source, stored, self._format)
-        self._name = name_of(source)
-        self.suffix = _SUFFIXES[self._format]
+    Small crops are cut from the overview too. Larger ones all come from one more detailed decoding.
+    """
 
-    def cut(self, box: Box, size: tuple[int, int] | None) -> Image.Image:
-        left, top, right, bottom = (edge / self._reduction for edge in box)
-        x, y = math.floor(left), math.floor(top)
-        crop = _window(self._image, (x, y, math.ceil(right), math.ceil(bottom)))
-        if self._reduction > 1 and size is not None:
-            crop = crop.resize(size, Image.Resampling.LANCZOS, (left - x, top - y, right - x, bottom - y))
-        elif size is not None:
-            # Unlike a resize, this trims the part of a pixel by which the box misses the shape.
-            crop = ImageOps.fit(
-                crop.convert("L") if crop.mode == "1" else crop, size, Image.Resampling.LANCZOS
-            )
-        crop.info = {
-            name: self._metadata[name] for name in {"icc_profile", "transparency"} & {*self._metadata}
-        }
-        return crop
+    def __init__(self, source: Source) -> None:
+        self.source, self.header = source, read_header(source)
+        self._scalable = self.header.format == "JPEG" and not isinstance(source, Image.Image)
+        self._reduction = self._decodable(max(1, min(self.header.size) // _OVERVIEW_SIDE))
+        self._decoded: dict[int, Pixels] = {}  # by reduction
 
-    def encode(self, box: Box, size: tuple[int, int] | None) -> bytes:
-        if self._low_bytes is not None:
-            high, low = _window(self._image, box), _window(self._low_bytes, box)
-            return deep_colour.encode_png(high, low, size, self._metadata)
-        try:
-            with TemporaryFile() as file:  # writing to memory, Pillow's encoders hold the interpreter's lock
-                self.cut(box, size).save(file, self._format, **self._metadata, **self._options)
-                file.seek(0)
-                return file.read()
-        except (ValueError, OSError) as error:
-            raise ValueError(f"{self._name}: its crop cannot be saved as {self._format} ({error})") from error
+    @property
+    def held_pixels(self) -> int:
+        return sum(pixels.size[0] * pixels.size[1] for pixels in list(self._decoded.values()))
 
+    def glance(self, side: int) -> Image.Image:
+        """Upright and in its own colours, with both sides at least `side` if the overview's are."""
+        overview = self._overview()
+        image = overview.shrunk(min(overview.size) // max(side, _GLANCE_SIDE)).image()
+        return eight_bit(image) if image.mode[0] in "IF" else image
 
-def _reduce_decoding(stored: Image.Image, most: float) -> int:
-    """Have a JPEG decoded up to `most` times smaller, by a factor that leaves no padded edge to be turned."""
-    if isinstance(stored, JpegImagePlugin.JpegImageFile):
-        width, height = stored.size
-        for factor in 8, 4, 2:
-            if factor <= most and width % factor == height % factor == 0:
-                stored.draft(None, (width // factor, height // factor))
-                return width // stored.width
-    return 1
+    def in_srgb(self, image: Image.Image) -> Image.Image:
+        return to_srgb(image, self.header.profile)
 
+    def release(self, *, but_for: Sequence[Cut] = ()) -> None:
+        """Let go of the pixels that such cuts would not use. They are decoded again if need be."""
+        needed = {self._reduction if cut.reduction >= self._reduction else 1 for cut in but_for}
+        self._decoded = {key: pixels for key, pixels in self._decoded.items() if key in needed}
 
-def _saved_format(source: Source, stored: Image.Image) -> str:
-    if deep_colour.is_deep(source, stored):
-        return "PNG"
-    if stored.format in ("JPEG", "MPO", "HEIF", "AVIF") and not stored.has_transparency_data:
-        return "JPEG"
-    if stored.format in _SUFFIXES and stored.format != "JPEG":
-        return stored.format
-    return "PNG" if stored.mode in _PNG_MODES else "TIFF"
+    def stills(self, cuts: Sequence[Cut], *, with_gain_map: bool = False) -> Iterator[Picture]:
+        detailed = [cut for cut in cuts if cut.reduction < self._reduction]
+        unresized = self._scalable and all(cut.size is None for cut in detailed)
+        reduction = (
+            self._decodable(min(cut.reduction for cut in detailed)) if self._scalable and detailed else 1
+        )
+        whole = None
+        for cut in cuts:
+            if cut in detailed and unresized:  # Pillow will encode it, so decoding there saves two copies
+                whole = whole or self._decode_into_pillow()
+                frame: Pixels | Image.Image = _window(whole, cut.box)
+            else:
+                frame = self._cut(self._at(reduction) if cut in detailed else self._overview(), cut)
+            yield Picture([frame], gain_map=self._cut_gain_map(cut) if with_gain_map else None)
 
+    def animations(self, cuts: Sequence[Cut]) -> list[Picture]:
+        sizes = [self.header.size, *(cut.size for cut in cuts if cut.size)]
+        if self.header.frames * max(width * height for width, height in sizes) > MAX_PIXELS:
+            raise ValueError(f"{name_of(self.source)}: an animation may have {MAX_PIXELS:,} pixels in all")
+        with open_photo(self.source) as stored:
+            pictures = [Picture([], loop=stored.info.get("loop")) for _ in cuts]
+            poster = bool(stored.info.get("default_image"))  # a PNG's first picture may not be a frame
+            for index, frame in enumerate(ImageSequence.Iterator(stored)):
+                pixels = Pixels.of(upright(frame))
+                for picture, cut in zip(pictures, cuts, strict=True) if index >= poster else ():
+                    picture.frames.append(self._cut(pixels, cut).image())
+                    picture.durations.append(frame.info.get("duration", 0))
+        return pictures
 
-def _encoder_options(source: Source, stored: Image.Image, format: str) -> dict[str, Any]:
-    if format == "JPEG":
-        halved = JpegImagePlugin.get_sampling(stored) == _HALVED_CHROMA
-        return {"quality": _QUALITY, "subsampling": "4:2:0" if halved else "4:4:4"}
-    if format == "WEBP":  # Pillow does not say which kind it read; VP8L is the lossless one's chunk
-        lossless = isinstance(source, Image.Image) or b"VP8L" in Path(source).read_bytes()
-        return {"lossless": True} if lossless else {"quality": _QUALITY}
-    return {"compression": "tiff_adobe_deflate"} if format == "TIFF" else {}
+    def _decodable(self, most: float) -> int:
+        return next(factor for factor in _JPEG_REDUCTIONS if factor <= most) if self._scalable else int(most)
 
+    def _overview(self) -> Pixels:
+        if not self._scalable and self._reduction not in self._decoded:
+            self._decoded[self._reduction] = self._at(1).shrunk(self._reduction)
+        return self._at(self._reduction)
 
-def _plain(image: Image.Image) -> Image.Image:
-    """Without a palette or a transparent colour, neither of which survives resizing."""
-    if image.has_transparency_data and image.mode in ("1", "L", "P", "PA", "RGB"):
-        return image.convert("LA" if image.mode in ("1", "L") else "RGBA")
-    if image.mode == "I;16B":  # libtiff and the resampler want the machine's byte order
-        return image.convert("I").convert("I;16")
-    return image.convert("RGB") if image.mode == "P" else image
+    def _at(self, reduction: int) -> Pixels:
+        if reduction not in self._decoded:
+            with open_photo(self.source) as stored:
+                self._decoded[reduction] = decode(self.source, stored, reduction)
+        return self._decoded[reduction]
+
+    def _decode_into_pillow(self) -> Image.Image:
+        with open_photo(self.source) as stored:
+            stored.load()
+            return upright(stored)
+
+    def _cut(self, pixels: Pixels, cut: Cut) -> Pixels:
+        """`pixels` are the whole photograph at any scale."""
+        scales = [new / old for old, new in zip(self.header.size, pixels.size, strict=True)]
+        left, top, right, bottom = (
+            round(edge * scale) for edge, scale in zip(cut.box, scales * 2, strict=True)
+        )
+        window = pixels.window((left, top, right, bottom))
+        return window if cut.size is None else window.resized(cut.size)
+
+    @cached_property
+    def _gain_map(self) -> GainMap | None:
+        if GAIN_MAP not in self.header.extras or isinstance(self.source, Image.Image) or not self._scalable:
+            return None
+        return read_gain_map(self.source, self.header.orientation)
+
+    def _cut_gain_map(self, cut: Cut) -> GainMap | None:
+        """As many times coarser than the crop as it was than the photograph."""
+        if (whole := self._gain_map) is None:
+            return None
+        scale = whole.pixels.size[0] / self.header.size[0]
+        width, height = (max(1, round(side * scale)) for side in cut.size or cut.box_size)
+        region = tuple(
+            edge * side / full
+            for edge, side, full in zip(cut.box, whole.pixels.size * 2, self.header.size * 2, strict=True)
+        )
+        resized = whole.pixels.image().resize((width, height), Image.Resampling.BILINEAR, region)  # type: ignore[arg-type]
+        return replace(whole, pixels=Pixels.of(resized))
 
 
 def _window(image: Image.Image, box: Box) -> Image.Image:

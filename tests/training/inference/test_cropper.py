@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageCms
-from PIL.ExifTags import IFD, Base
-from PIL.PngImagePlugin import PngInfo
+from PIL.ExifTags import Base
 
 from fastcrop.training import Cropper, create_model, load_model, save_model
-from fastcrop.training.inference import Crop, CropResult
+from fastcrop.training.inference.request import Request
 from fastcrop.training.photos import normalise, read_photo, square_pixels
-from fastcrop.training.photos.original import Original
 from tests.training.pictures import (
     cmyk_profile,
     distance,
@@ -102,24 +100,6 @@ def test_a_sixteen_bit_ramp_crops_as_its_eight_bit_version_and_stays_deep(name, 
     assert np.asarray(saved(resized)).mean() == pytest.approx(ramp[:, left:right].mean(), rel=0.005)
 
 
-@pytest.mark.parametrize("channels", [3, 4])
-@pytest.mark.parametrize(("name", "compression"), [("a.png", 1), ("a.tif", 1), ("a.tif", 5)])
-def test_sixteen_bit_colour_keeps_every_bit(name, compression, channels, cropper, tmp_path):
-    cv2 = pytest.importorskip("cv2")
-    samples = np.random.default_rng(0).integers(0, 2**16, (64, 96, channels), dtype=np.uint16)
-    options = [cv2.IMWRITE_TIFF_COMPRESSION, compression] if name == "a.tif" else []
-    cv2.imwrite(str(tmp_path / name), samples, options)
-
-    def read(result):
-        return cv2.imdecode(np.frombuffer(next(result.files())[1], np.uint8), cv2.IMREAD_UNCHANGED)
-
-    left, top, right, bottom = (result := cropper(tmp_path / name)).crops[0].box
-    np.testing.assert_array_equal(read(result), samples[top:bottom, left:right])
-    resized = cropper(tmp_path / name, size=(12, 9))
-    assert read(resized).dtype == np.uint16
-    assert distance(saved(resized), resized.image()) < 1.5
-
-
 def test_cmyk_is_analysed_as_srgb_and_saved_with_its_profile(cropper, tmp_path):
     scene(480, 320).convert("CMYK").save(path := tmp_path / "a.jpg", icc_profile=cmyk_profile(), quality=98)
     with Image.open(path) as inks:
@@ -136,13 +116,6 @@ def test_a_profile_is_kept(suffix, cropper, tmp_path):
     scene().save(path := tmp_path / f"a{suffix}", icc_profile=swapped_profile())
     result = cropper(path, size=(20, 20))
     assert saved(result).info["icc_profile"] == result.image().info["icc_profile"] == swapped_profile()
-
-
-def test_a_profile_that_does_not_fit_is_dropped_and_a_gamma_is_kept(cropper, tmp_path):
-    chunks = PngInfo()
-    chunks.add(b"gAMA", (100_000).to_bytes(4))
-    scene().convert("L").save(tmp_path / "a.png", icc_profile=swapped_profile(), pnginfo=chunks)
-    assert saved(cropper(tmp_path / "a.png")).info == {"gamma": 1}
 
 
 def test_heic(cropper, tmp_path):
@@ -165,46 +138,24 @@ def test_the_size_is_exact_and_comes_from_inside(size, cropper):
     assert result.preview().mode == "RGB"
 
 
-@pytest.mark.parametrize(
-    ("mode", "name", "options"),
-    [
-        ("1", "a.png", {}),
-        ("LA", "a.png", {}),
-        ("P", "a.gif", {"transparency": 3}),
-        ("P", "a.bmp", {}),
-        ("RGB", "a.webp", {"lossless": True}),
-        ("CMYK", "a.tif", {}),
-        ("LAB", "a.tif", {}),
-        ("F", "a.tif", {}),
-        ("I", "a.tif", {}),
-    ],
-)
-def test_lossless_files_give_lossless_crops(mode, name, options, cropper, tmp_path):
-    (scene().quantize(16) if mode == "P" else scene().convert(mode)).save(path := tmp_path / name, **options)
-    result = cropper(path)
-    with Image.open(path) as whole:
-        expected = whole.convert("RGBA" if whole.has_transparency_data else "RGB") if mode == "P" else whole
-        assert distance(saved(result), expected.crop(result.crops[0].box)) == 0
-    assert saved(cropper(path, size=(7, 5))).size == (7, 5)
-
-
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
-def test_credits_are_kept_and_nothing_private_is(suffix, cropper, tmp_path):
-    exif = Image.Exif()
-    exif.update({Base.Artist: "A. Photographer", Base.ImageDescription: "SECRET"})
-    exif[IFD.GPSInfo] = {ExifTags.GPS.GPSMapDatum: "SECRET"}
-    exif[IFD.Exif] = {Base.MakerNote: b"SECRET", Base.DateTimeOriginal: "2020:01:02 03:04:05"}
-    thumbnail = b"\xff\xd8SECRET\xff\xd9"
-    scene().save(
-        path := tmp_path / f"a{suffix}", exif=exif.tobytes() + thumbnail, xmp=b"SECRET", comment="SECRET"
-    )
-    assert b"SECRET" in path.read_bytes()
-    result = cropper(path)
-    assert b"SECRET" not in next(result.files())[1]
+def test_bytes_are_cropped_as_their_file_is_and_saved_as_asked(cropper, tmp_path):
+    scene().save(path := tmp_path / "a.jpg")
+    result = cropper(path.read_bytes(), size=(300, 200), enlarge=False)
+    assert result.crops == cropper(path, size=(300, 200)).crops
+    ((suffix, contents),) = result.files(format="webp", quality=50)
+    assert (suffix, Image.open(BytesIO(contents)).size, result.image().size) == (".webp", (96, 64), (96, 64))
     assert result.image().info == {}
-    assert saved(result).getexif()[Base.Artist] == "A. Photographer"
-    if suffix != ".tif":
-        assert saved(result).getexif().get_ifd(IFD.Exif) == {Base.DateTimeOriginal: "2020:01:02 03:04:05"}
+
+
+def test_what_cannot_wait_in_memory_is_decoded_again_to_the_same_crop(cropper, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr("fastcrop.training.inference.cropper.PIXELS_AT_ONCE", 2 * 96 * 64)
+    scene().save(path := tmp_path / "a.png")
+    analyses = [found for _, found in cropper.analyse([path] * 4, [Request.parse()], for_saving=True)]
+    assert 0 < sum(found.original.held_pixels for found in analyses) <= 2 * 96 * 64
+    for original, (result,) in analyses:
+        (picture,) = original.stills(result.cuts())
+        assert distance(picture.images()[0], scene().crop(result.crops[0].box)) == 0
 
 
 @pytest.mark.filterwarnings("error")
@@ -263,28 +214,6 @@ def test_misuse_is_named(cropper, weights, tmp_path):
     broken.model.score_head.bias.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="not finite"):
         broken(scene())
-
-
-@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
-@pytest.mark.parametrize(("stored", "factor"), [((1280, 960), 8), ((1284, 960), 4), ((1281, 960), 1)])
-def test_a_thumbnail_from_a_reduced_jpeg_matches_the_full_ones(stored, factor, orientation, tmp_path):
-    patches = np.random.default_rng(0).integers(0, 256, (36, 48, 3), dtype=np.uint8)
-    photo = Image.fromarray(patches).resize(stored)
-    path, box, size = save_oriented(photo, orientation, tmp_path / "a.jpg"), (203, 117, 1003, 917), (48, 48)
-    assert Original(path, 800 / 48)._reduction == factor
-    result, full = CropResult(path, *stored, [Crop(box, 1)], size), Original(path)
-    moved = full.cut(tuple(edge + 2 for edge in box), size)
-    assert distance(result.image(), full.cut(box, size)) < 1.5 < distance(moved, full.cut(box, size))
-
-
-def test_the_smallest_crop_decides_how_much_detail_is_decoded(tmp_path):
-    Image.effect_noise((640, 640), 64).save(path := tmp_path / "a.jpg")
-    crops = [Crop((0, 0, 640, 640), 1), Crop((9, 9, 109, 109), 1)]
-    _, small = CropResult(path, 640, 640, crops, (40, 40)).images()
-    assert distance(small, Original(path).cut(crops[1].box, (40, 40))) == 0
-    with Image.open(path) as mine:
-        assert CropResult(mine, 640, 640, crops[:1], (9, 9)).image().size == (9, 9)
-        assert mine.size == (640, 640)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (20_000, 3), (3, 20_000), (500, 400)])

@@ -8,8 +8,10 @@ from io import BytesIO
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageFile
+from PIL.ExifTags import Base
 
-from fastcrop.training.photos import read_photo, read_reduced
+from fastcrop.training.photos import read_photo
+from fastcrop.training.photos.original import Original
 from tests.training.pictures import cmyk_profile, distance, save_oriented, scene, swapped_profile
 
 
@@ -18,20 +20,13 @@ from tests.training.pictures import cmyk_profile, distance, save_oriented, scene
 def test_every_orientation_reads_upright(orientation, suffix, tmp_path):
     path = save_oriented(scene(), orientation, tmp_path / f"a{suffix}", lossless=True)
     assert distance(read_photo(path), scene()) == 0
-    assert read_reduced(path, 8)[1] == scene().size
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_reduced_jpeg_lines_up_with_the_whole(orientation, tmp_path):
-    photo = scene(321, 201)  # an eighth of each side leaves seven pixels of padding
-    reduced, size = read_reduced(save_oriented(photo, orientation, tmp_path / "a.jpg", subsampling=0), 12)
-    assert (reduced.size, size) == ((41, 26), photo.size)
-    assert distance(reduced, photo.resize(reduced.size, Image.Resampling.BOX)) < 2
+    assert Original(path).header.size == scene().size
+    assert distance(Original(path).glance(8), scene()) == 0
 
 
 def test_a_callers_image_is_turned_but_not_changed(tmp_path):
     with Image.open(save_oriented(scene(320, 200), 6, tmp_path / "a.jpg")) as image:
-        assert read_reduced(image, 8)[0].size == (320, 200)
+        assert Original(image).glance(8).size == (320, 200)
         assert (image.size, image.getexif()[274]) == ((200, 320), 6)
         assert read_photo(read_photo(image)).size == (320, 200)
 
@@ -93,6 +88,29 @@ def test_formats_that_start_programs_are_refused(tmp_path):
     scene().save(tmp_path / "a.jpg", "EPS")
     with pytest.raises(ValueError, match=r"a\.jpg.*is not JPEG"):
         read_photo(tmp_path / "a.jpg")
+
+
+@pytest.mark.parametrize(
+    ("name", "tags"),
+    [
+        ("a.dng", {}),
+        ("a.NEF", {}),
+        ("a.tif", {Base.DNGVersion: b"\1\4\0\0"}),
+        ("a.jpg", {Base.NewSubfileType: 1}),
+    ],
+)
+def test_a_raw_files_thumbnail_is_never_taken_for_the_photograph(name, tags, tmp_path):
+    scene().save(tmp_path / name, "TIFF", tiffinfo=tags)
+    with pytest.raises(ValueError, match=f"{name}.*RAW file"):
+        read_photo(tmp_path / name)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
+def test_half_a_file_is_refused(format):
+    scene(320, 200).save(file := BytesIO(), format)
+    for read in read_photo, lambda contents: Original(contents).glance(8):
+        with pytest.raises(ValueError, match="cannot be read"):
+            read(file.getvalue()[: file.tell() // 2])
 
 
 def test_heic_says_what_to_install(tmp_path, monkeypatch):
