@@ -4,7 +4,7 @@ Each function takes the modules themselves, and looks at them on every call. One
 wrapped, parametrised or replaced, is called as usual, so adapters, pruning and observers keep working.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
@@ -18,6 +18,8 @@ from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.convolution import depthwise_conv2d
 from fastcrop.ops.gelu import bias_gelu, has_gelu_kernel
 from fastcrop.ops.norm import add_branch, add_norm, norm
+from fastcrop.ops.plain_form import takes_plain_form
+from fastcrop.ops.ss2d import backends, ss2d, ss2d_planes
 
 Kind = TypeVar("Kind", bound=nn.Module)
 Layer = Callable[[Tensor], Tensor]
@@ -72,6 +74,22 @@ def normalise(
     if not is_plain_norm(layer):
         return layer(x)
     return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
+
+
+def scan_and_norm(
+    x: Tensor, core: Sequence[Tensor], layer: Any, gate: Tensor | None, silu: bool, backend: str | None = None
+) -> Tensor:
+    """`ss2d` with the parameters `core`, a LayerNorm with `layer`'s weight, bias and eps, and the gate."""
+    merge = _leaves_planes(x, backend)
+    y = (ss2d_planes if merge else ss2d)(x, *core, backend=backend)
+    options = {"gate": gate, "silu": silu, "merge": merge, "eps": layer.eps, "dtype": x.dtype}
+    return norm(y, layer.weight, layer.bias, **options, backend=backend)
+
+
+def _leaves_planes(x: Tensor, backend: str | None) -> bool:
+    """Triton's kernels write a plane for each direction. A traced graph cannot know their number."""
+    is_traced = type(x) is not Tensor or takes_plain_form(x, backend)
+    return not is_traced and backends.candidates(x.device, x.dtype, backend)[0] == "triton"
 
 
 class Stream(NamedTuple):

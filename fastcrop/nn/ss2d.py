@@ -8,12 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from fastcrop.nn.channels_last import Conv2d, Linear, numbered
-from fastcrop.nn.fusion import convolve_and_activate, is_plain, is_plain_norm, normalise_in_float32
+from fastcrop.nn.fusion import (
+    convolve_and_activate,
+    is_plain,
+    is_plain_norm,
+    normalise_in_float32,
+    scan_and_norm,
+)
+from fastcrop.nn.step_size import initialise_step_size
 from fastcrop.ops.backends import check_backend
 from fastcrop.ops.checks import check_tensor
-from fastcrop.ops.norm import norm
-from fastcrop.ops.plain_form import takes_plain_form
-from fastcrop.ops.ss2d import backends, ss2d, ss2d_planes
+from fastcrop.ops.ss2d import ss2d
 
 # The base types and "_no32" only pick among VMamba's kernels and precisions.
 _FORWARD_TYPE = re.compile(
@@ -87,24 +92,13 @@ class SS2D(nn.Module):
         self.dt_projs_bias = nn.Parameter(torch.empty(4, inner))
         nn.init.uniform_(self.x_proj_weight, -(inner**-0.5), inner**-0.5)
         if initialize == "v0":
-            self._initialise_as_mamba(dt_min, dt_max, dt_init, dt_scale, dt_init_floor)
+            step_size = dt_min, dt_max, dt_init, dt_scale, dt_init_floor
+            initialise_step_size(self.dt_projs_weight, self.dt_projs_bias, *step_size)
+            self.A_logs.detach().copy_(torch.arange(1, d_state + 1).log())
         else:
             self._initialise_simply(initialize)
         for parameter in (self.A_logs, self.Ds):
             parameter._no_weight_decay = True  # type: ignore[attr-defined]
-
-    @torch.no_grad()
-    def _initialise_as_mamba(self, low: float, high: float, dt_init: str, scale: float, floor: float) -> None:
-        if dt_init not in ("random", "constant"):
-            raise ValueError(f"dt_init must be 'random' or 'constant', got {dt_init!r}")
-        if not 0 < low <= high:
-            raise ValueError(f"dt_min and dt_max must satisfy 0 < dt_min <= dt_max, got {low} and {high}")
-        bound = scale / math.sqrt(self.dt_rank)
-        self.dt_projs_weight.uniform_(-bound if dt_init == "random" else bound, bound)
-        step = torch.empty_like(self.dt_projs_bias).uniform_(math.log(low), math.log(high))
-        step = step.exp().clamp(min=floor)
-        self.dt_projs_bias.copy_(step + torch.log(-torch.expm1(-step)))  # the inverse of softplus
-        self.A_logs.copy_(torch.arange(1, self.d_state + 1).log())
 
     @torch.no_grad()
     def _initialise_simply(self, initialize: str) -> None:
@@ -140,22 +134,13 @@ class SS2D(nn.Module):
         core = self.x_proj_weight, self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
         layer, silu, backend = self.out_norm, self.gate_is_activated, self.backend
         if is_plain_norm(layer):
-            merge = _leaves_planes(x, backend)
-            y = (ss2d_planes if merge else ss2d)(x, *core, backend=backend)
-            options = {"gate": gate, "silu": silu, "merge": merge, "eps": layer.eps, "dtype": x.dtype}
-            return norm(y, layer.weight, layer.bias, **options, backend=backend)
+            return scan_and_norm(x, core, layer, gate, silu, backend)
         y = ss2d(x, *core, backend=backend)
         y = (layer(y) if y.dtype == x.dtype else normalise_in_float32(layer, y)).to(x.dtype)
         return y if gate is None else y * (self.act(gate) if silu else gate)
 
     def extra_repr(self) -> str:
         return f"d_state={self.d_state}, dt_rank={self.dt_rank}, forward_type={self.forward_type!r}"
-
-
-def _leaves_planes(x: Tensor, backend: str | None) -> bool:
-    """Triton's kernels write a plane for each direction. A traced graph cannot know their number."""
-    is_traced = type(x) is not Tensor or takes_plain_form(x, backend)
-    return not is_traced and backends.candidates(x.device, x.dtype, backend)[0] == "triton"
 
 
 def _parse_forward_type(forward_type: str) -> re.Match[str]:

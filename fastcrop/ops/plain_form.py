@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.ops.autocast import is_autocast_enabled
+from fastcrop.ops.autocast import device_type, is_autocast_enabled
 from fastcrop.ops.backends import requested_backend
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -29,8 +29,9 @@ def takes_plain_form(x: Tensor, backend: str | None) -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would read x."""
-    follows = x.dtype != torch.float64 and is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if follows else x.dtype
+    kind = device_type(x)
+    follows = is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if follows else x.dtype
 
 
 def widened(x: Tensor, *others: Tensor | None) -> list[Any]:

@@ -41,7 +41,7 @@ def test_gated_norm_matches_float64(backend, device, shape, dtype, gate, planes,
     case.check(case.run(backend, device))
 
 
-@pytest.mark.parametrize("shape", [(7,), (2, 1025), (1, 8193)])
+@pytest.mark.parametrize("shape", [(7,), (2, 1025), (1, 4097)])
 def test_one_row_and_wide_rows(backend, device, shape):
     case = norm_case(shape)
     case.check(case.run(backend, device))

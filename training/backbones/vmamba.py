@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fastcrop.nn.channels_last import Conv2d, Linear, numbered
 from fastcrop.nn.fusion import Stream, is_plain, normalise, run_mlp
 from fastcrop.nn.ss2d import SS2D
-from fastcrop.ops.autocast import is_autocast_enabled
+from fastcrop.ops.autocast import device_type, is_autocast_enabled
 from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.plain_form import autocast_dtype
 
@@ -180,7 +180,7 @@ def _halving(inputs: int, outputs: int) -> nn.Module:
 
 def _wide_dtype(x: Tensor) -> torch.dtype:
     """What a GPU's LayerNorm returns for x."""
-    return torch.promote_types(x.dtype, torch.float32) if is_autocast_enabled(x.device.type) else x.dtype
+    return torch.promote_types(x.dtype, torch.float32) if is_autocast_enabled(device_type(x)) else x.dtype
 
 
 def _stream_dtype(config: VMambaConfig, x: Tensor) -> torch.dtype:

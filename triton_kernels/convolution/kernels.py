@@ -164,7 +164,9 @@ def convolve(
 
 
 @triton.jit
-def _add_products(sums: tl.tuple, factor: tl.tensor, window: tl.tuple, FIRST: tl.constexpr, TAPS: tl.constexpr) -> tl.tuple:
+def _add_products(
+    sums: tl.tuple, factor: tl.tensor, window: tl.tuple, FIRST: tl.constexpr, TAPS: tl.constexpr
+) -> tl.tuple:
     updated = ()
     for tap in tl.static_range(TAPS):
         updated = updated + (sums[tap] + factor * window[FIRST + tap].to(tl.float32),)

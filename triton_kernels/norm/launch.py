@@ -18,8 +18,8 @@ class Config(NamedTuple):
 
 @tunable
 def choose_config(columns: int, backward: bool) -> list[Config]:
-    """Backward holds twice as much for each number, so a thread gets 8 of them instead of 16."""
-    tiles = [(1024, 8), (2048, 8), (2048, 16)] if backward else [(2048, 16), (1024, 8), (4096, 16)]
+    """Each candidate is a tile's numbers and a thread's. Backward holds twice as much for each number."""
+    tiles = [(1024, 8), (2048, 8), (512, 4) if backward else (2048, 16)]
     return [
         Config(max(1, tile // columns), min(16, max(tile, columns) // (32 * each))) for tile, each in tiles
     ]

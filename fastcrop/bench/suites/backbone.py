@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
 from fastcrop.bench.harness.swapping import swapped
 from fastcrop.bench.peers import vmamba as vmamba_peer
-from fastcrop.nn import ss2d as ss2d_layer
+from fastcrop.nn import fusion
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.training import create_model
 
@@ -25,7 +25,7 @@ Row = tuple[int, int, bool, bool]  # batch, image size, whether backward is run 
 
 def rows(settings: Settings) -> list[Row]:
     if not settings.on_gpu:
-        shapes = [(1, 512, False)] if settings.quick else [(1, 224, False), (1, 512, False), (1, 224, True)]
+        shapes = [(1, 512, False)] if settings.quick else [(1, 224, False), (1, 512, False), (1, 224, True), (8, 224, True)]
         return [(*shape, False) for shape in shapes]
     if settings.quick:
         return [(16, 512, True, False)]
@@ -93,5 +93,5 @@ def _share_of_cores(work: Callable[[], Tensor]) -> str:
         work()
         return sum(in_cores) / (time.perf_counter() - start)
 
-    with swapped(ss2d_layer, "ss2d", timed):
+    with swapped(fusion, "ss2d", timed):
         return f"the SS2D cores take {statistics.median(share() for _ in range(5)):.1%} of fastcrop's time"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastcrop.ops.backends import Backends, check_backend, requested_backend
-from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.checks import check_tensor, once_per_signature
 from fastcrop.ops.convolution.geometry import empty_result
 from fastcrop.ops.registration import register_operator
 
@@ -22,6 +22,7 @@ backends = Backends(
 )
 
 
+@once_per_signature
 def check_arguments(x: Tensor, weight: Tensor, bias: Tensor | None, _: bool, backend: str | None) -> None:
     if x.dim() == 4:
         check_tensor("x", x)

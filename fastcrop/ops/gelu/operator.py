@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.ops.backends import Backends, check_backend, requested_backend
-from fastcrop.ops.checks import check_tensor
+from fastcrop.ops.checks import check_tensor, once_per_signature
 from fastcrop.ops.plain_form import takes_plain_form
 from fastcrop.ops.registration import register_operator
 
@@ -25,6 +25,7 @@ def bias_gelu(x: Tensor, bias: Tensor, *, backend: str | None = None) -> Tensor:
     return _operator(x, bias, backend) if has_gelu_kernel(x, backend) else F.gelu(x + bias.to(x.dtype))
 
 
+@once_per_signature
 def _check_shapes(x: Tensor, bias: Tensor, backend: str | None) -> None:
     check_tensor("x", x)
     check_tensor("bias", bias, x.shape[-1:] or ("D",), device=x.device)

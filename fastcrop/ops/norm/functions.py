@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fastcrop.ops.checks import check_tensor
-from fastcrop.ops.norm.operator import check_arguments, operator
+from fastcrop.ops.norm.operator import check_arguments, check_scale, operator
 from fastcrop.ops.norm.reference import plain_form
 from fastcrop.ops.plain_form import autocast_dtype, takes_plain_form
 
-WIDEST = 8192  # of the rows that a GPU's registers hold
+WIDEST = 4096  # of the rows that a GPU's registers hold
 
 
 def add_norm(
@@ -91,5 +91,6 @@ def add_branch(
 def _run(x: Tensor, *arguments: Any, backend: str | None) -> tuple[Tensor, Tensor]:
     check_arguments(x, *arguments, backend)
     if takes_plain_form(x, backend) or x.shape[-1] > WIDEST:
+        check_scale(arguments[1])
         return plain_form(x, *arguments)
     return operator(x, *arguments, backend)

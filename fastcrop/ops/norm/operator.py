@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastcrop.ops.backends import Backends, check_backend
-from fastcrop.ops.checks import FLOAT_DTYPES, check_tensor
+from fastcrop.ops.checks import FLOAT_DTYPES, check_tensor, once_per_signature
 from fastcrop.ops.registration import register_operator
 from fastcrop.reference.norm import residual_sum
 
@@ -24,6 +24,7 @@ backends = Backends(
 )
 
 
+@once_per_signature
 def check_arguments(x: Tensor, *arguments: Any) -> None:
     residual, scale, weight, bias, gate, eps, _, _, merge, dtype, sum_dtype, backend = arguments
     check_tensor("x", x)
@@ -39,8 +40,6 @@ def check_arguments(x: Tensor, *arguments: Any) -> None:
     ):
         if tensor is not None:
             check_tensor(name, tensor, sizes, device=device)
-    if scale is not None and scale.requires_grad:
-        raise ValueError("scale gets no gradient, so it must not require one")
     if sum_dtype is None and not (residual is None and scale is None):
         raise ValueError("residual_dtype must be given with a residual or a scale")
     if not eps >= 0:
@@ -49,6 +48,11 @@ def check_arguments(x: Tensor, *arguments: Any) -> None:
         if kind is not None and kind not in FLOAT_DTYPES:
             raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {kind}")
     check_backend(backend)
+
+
+def check_scale(scale: object) -> None:
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise ValueError("scale gets no gradient, so it must not require one")
 
 
 def _empty_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -119,6 +123,7 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, residual, scale, weight, bias, gate, *ctx.options, merge, dtype, sum_dtype, ctx.backend = inputs
+    check_scale(scale)
     if not (dtype and sum_dtype):
         ctx.mark_non_differentiable(output[1] if dtype else output[0])
     ctx.set_materialize_grads(False)

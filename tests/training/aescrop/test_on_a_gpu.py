@@ -61,7 +61,7 @@ def test_the_loss_curve_is_that_of_vmambas_kernels(monkeypatch):
         return [fmean(part.tolist()) for part in losses(8, 128, steps=300, **SMALL).split(50)]
 
     ours = curve()
-    monkeypatch.setattr("fastcrop.nn.ss2d.ss2d", their_ss2d)
+    monkeypatch.setattr("fastcrop.nn.fusion.ss2d", their_ss2d)
     theirs = curve()
     assert theirs[-1] < 0.9 * theirs[0]
     assert ours == pytest.approx(theirs, rel=0.05)
