@@ -46,7 +46,6 @@ class Attention(nn.Module):
 
 
 class AddNorm(nn.Module):
-    compiles_to_plain_form = True
     free_sizes = {"x": (0, 1), "residual": (0, 1)}  # noqa: RUF012
 
     def inputs(self, batch, size, **options):
@@ -57,7 +56,6 @@ class AddNorm(nn.Module):
 
 
 class GatedNorm(nn.Module):
-    compiles_to_plain_form = True
     free_sizes = {"x": (0, 1), "gate": (0, 1)}  # noqa: RUF012
 
     def inputs(self, batch, size, **options):
@@ -88,7 +86,6 @@ class Causal(nn.Module):
 
 
 class Gelu(nn.Module):
-    compiles_to_plain_form = True
     free_sizes = {"x": (0, 1)}  # noqa: RUF012
 
     def inputs(self, batch, size, **options):

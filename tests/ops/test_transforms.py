@@ -219,6 +219,10 @@ def test_torch_func_under_compile(call, loss, inputs):
     torch.compiler.reset()
     actual = compiled(func.grad(function), fullgraph=True)(inputs[0])
     torch.testing.assert_close(actual, results(call, inputs)[1])
-    if not getattr(call, "compiles_to_plain_form", False):
-        with pytest.raises(RuntimeError, match="fastcrop::"):
-            compiled(lambda x: func.jvp(function, (x,), (x,)))(inputs[0])
+    try:  # a function that compiles to PyTorch's own operators has a tangent
+        _, tangent = compiled(lambda x: func.jvp(function, (x,), (x,)))(inputs[0])
+    except RuntimeError as error:
+        if "fastcrop::" not in str(error):
+            raise
+    else:
+        torch.testing.assert_close(tangent, (actual * inputs[0]).sum())

@@ -1,7 +1,8 @@
 """One row of a benchmark: the same work done by fastcrop and by each peer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,7 @@ class Case:
     moved_bytes: int  # inputs and outputs, once each
     flops: int
     remark: Callable[[], str] | None = None
+    dtype: torch.dtype | None = None  # if not that of the settings
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,19 @@ def differentiated(
     return work
 
 
+def in_bf16(
+    build: Callable[[Any, Settings], Case], rows: Iterable[Any], settings: Settings
+) -> Iterator[Case]:
+    """The rows that a full run in fp32 on a CPU repeats in bf16."""
+    if not (settings.on_gpu or settings.quick) and settings.dtype == torch.float32:
+        for row in rows:
+            case = build(row, replace(settings, dtype=torch.bfloat16))
+            yield replace(case, name=f"{case.name}, bf16", dtype=torch.bfloat16)
+
+
 def run_case(case: Case, settings: Settings, limits: Limits) -> Result:
     """A contender that fails, or a peer that computes something else, becomes a note and no ratio."""
+    settings = replace(settings, dtype=case.dtype or settings.dtype)
     result = Result(case.name, case.backward, limits.floor(case.moved_bytes, case.flops))
     try:
         expected, result.ours = _measure(case.ours, settings)

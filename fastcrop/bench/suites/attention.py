@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 from fastcrop import flops
-from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated, in_bf16
 from fastcrop.ops.attention import backends, biased_attention
 from fastcrop.testing import attention_inputs
 
@@ -21,15 +22,15 @@ Row = tuple[int, int, int, int, bool]  # batch, heads, queries, keys, and whethe
 _SHAPES = [(16, 8, 90, 256), (1, 8, 90, 256), (2, 8, 900, 4096)]
 _GPU_SHAPES = [(128, 8, 90, 240)]
 _SIZE, _VALUE_SIZE = 64, 32
+# With their head size. These suit the CPU's flash kernel best, and were never timed while ours was written.
+_EQUAL_HEADS = [((1, 12, 577, 577), 64), ((4, 6, 100, 300), 48), ((4, 8, 1, 2000), 128)]
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, prior: Tensor, backend: SDPBackend, pad_v: bool = False) -> Tensor:
     bias = prior.log().to(q.dtype)[:, None, None]
     with sdpa_kernel(backend):
-        if pad_v:  # the CPU's flash kernel wants equal head sizes
-            return F.scaled_dot_product_attention(q, k, F.pad(v, (0, _SIZE - _VALUE_SIZE)), bias)[
-                ..., :_VALUE_SIZE
-            ]
+        if pad_v and (padding := q.shape[3] - v.shape[3]):  # the CPU's flash kernel wants equal head sizes
+            return F.scaled_dot_product_attention(q, k, F.pad(v, (0, padding)), bias)[..., :-padding]
         return F.scaled_dot_product_attention(q, k, v, bias)
 
 
@@ -67,20 +68,24 @@ def rows(settings: Settings) -> list[Row]:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    return (case(row, settings) for row in rows(settings))
+    yield from (case(row, settings) for row in rows(settings))
+    if not (settings.on_gpu or settings.quick):
+        for (shape, size), backward in product(_EQUAL_HEADS, (False, True)):
+            yield case((*shape, backward), settings, size, size)
+    yield from in_bf16(case, rows(settings)[:4], settings)
 
 
-def case(row: Row, settings: Settings) -> Case:
+def case(row: Row, settings: Settings, size: int = _SIZE, value_size: int = _VALUE_SIZE) -> Case:
     batch, heads, queries, keys, backward = row
-    inputs = attention_inputs(*row[:-1], _SIZE, _VALUE_SIZE, dtype=settings.dtype, device=settings.device)
+    inputs = attention_inputs(*row[:-1], size, value_size, dtype=settings.dtype, device=settings.device)
     wanted = [inputs[name].requires_grad_() for name in "qkv"] if backward else []
     contenders = {
         name: Contender(differentiated(function, inputs, wanted, settings))
         for name, function in {"ours": biased_attention, **_peers(settings)}.items()
     }
-    elements, passes = batch * heads * (queries + keys) * (_SIZE + _VALUE_SIZE), 3 if backward else 1
+    elements, passes = batch * heads * (queries + keys) * (size + value_size), 3 if backward else 1
     return Case(
-        f"{batch}x{heads}, {queries} on {keys}",
+        f"{batch}x{heads}, {queries} on {keys}" + f", size {size}" * (size == value_size),
         backward,
         backends,
         contenders.pop("ours"),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop import flops
-from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated, in_bf16
 from fastcrop.ops.selective_scan import backends, selective_scan
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
 from fastcrop.testing import scan_inputs
@@ -30,11 +30,13 @@ def rows(settings: Settings) -> list[Row]:
     if settings.quick:
         return [(2, 384, 196, 16, 1)]
     sizes = [(1, 384, 3136), (8, 768, 196), (2, 512, 1024), (3, 200, 257)]
-    return [(*size, states, 1) for states in (1, 16) for size in sizes]
+    untuned = [(1, 768, 197, 16, 1), (5, 136, 777, 8, 1)]  # never timed while the kernel was written
+    return [*((*size, states, 1) for states in (1, 16) for size in sizes), *untuned]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    return (case(row, settings) for row in rows(settings))
+    yield from (case(row, settings) for row in rows(settings))
+    yield from in_bf16(case, [(1, 384, 3136, 1, 1), (8, 768, 196, 16, 1)], settings)
 
 
 def case(row: Row, settings: Settings) -> Case:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from fastcrop import flops
-from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated
+from fastcrop.bench.harness.case import Case, Contender, Settings, differentiated, in_bf16
 from fastcrop.bench.peers import vmamba as vmamba_peer
 from fastcrop.ops.ss2d import backends, ss2d
 from fastcrop.reference.ss2d import ss2d as reference_ss2d
@@ -47,7 +47,8 @@ def rows(settings: Settings) -> list[Row]:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    return (case(row, settings) for row in rows(settings))
+    yield from (case(row, settings) for row in rows(settings))
+    yield from in_bf16(case, [stage(1, 1, 512, 1, False), stage(2, 8, 224, 1)], settings)
 
 
 def case(row: Row, settings: Settings) -> Case:
