@@ -60,7 +60,7 @@ def many_states_forward(
         saved, kept = saved_pointers(saved_ptr, plane, at, chunk, V)
         gl.store(saved, walker.stack(h), kept)
         h = walker.advance(h, parameters.rates, staged, y_tiles, 0)
-        if chunk * STEPS + HALF < at.L:
+        if chunk * STEPS + HALF < at.sizes.L:
             h = walker.advance(h, parameters.rates, staged, y_tiles, 1)
         y = walker.sum_warps(y_tiles, tile_layout(V.RANKS)) + parameters.D * u
         store_tile(y_ptr, tile.gate(y, z, V)[0], at, chunk, V)
@@ -69,7 +69,7 @@ def many_states_forward(
 
     if last_state_ptr is not None:
         last, real = state_pointers(last_state_ptr, first_row(at), 1, at, V)
-        gl.store(last, walker.stack(h), real & (at.segment == at.segments - 1))
+        gl.store(last, walker.stack(h), real & (at.segment == at.sizes.segments - 1))
 
 
 @gluon.jit(do_not_specialize=["plane"])
@@ -110,7 +110,7 @@ def many_states_backward(
 
         # A whole chunk's decays and states would spill, so its first half is walked twice.
         decays = walker.decays_of(walker.read_channel(staged.dt, 0), rates[0])
-        if chunk * STEPS + HALF < at.L:
+        if chunk * STEPS + HALF < at.sizes.L:
             middle = walker.reach_middle(h, rates, staged, decays)
             adjoints, dA = walker.differentiate(
                 middle, adjoints, dA, rates, decays, staged, dy_tile, sums, 1, V.GATED, V.EXACT
@@ -206,7 +206,7 @@ def many_states_summarize(
 def _summary_pointers(ptr: gl.tensor, segment: gl.tensor, at: Place, V: Options) -> gl.tensor:
     """Into (program, segment, decay or what leaves, warp, channel, j)."""
     warp, channel, j = walker.owned(V.N)
-    ptr += (gl.program_id(0) * at.segments + segment).to(gl.int64) * (2 * CHANNELS * V.N)
+    ptr += (gl.program_id(0) * at.sizes.segments + segment).to(gl.int64) * (2 * CHANNELS * V.N)
     return ptr + ((warp * CHANNELS + channel) * (V.N // WARPS) + j)
 
 
@@ -215,11 +215,11 @@ def _cross_segments(
     start: gl.tuple, summaries_ptr: gl.tensor, at: Place, BACK: gl.constexpr, V: Options
 ) -> tuple:
     """Carries a state from the sequence's start, or an adjoint from its end, to the program's segment."""
-    carried, count = walker.stack(start), at.segments - 1 - at.segment if BACK else at.segment
+    carried, count = walker.stack(start), at.sizes.segments - 1 - at.segment if BACK else at.segment
     for done in range(0, count, _BATCHED):
         for i in gl.static_range(_BATCHED):
             summary = _summary_pointers(
-                summaries_ptr, at.segments - 1 - done - i if BACK else done + i, at, V
+                summaries_ptr, at.sizes.segments - 1 - done - i if BACK else done + i, at, V
             )
             decay = gl.load(summary, done + i < count, 1.0)
             carried = decay * carried + gl.load(summary + CHANNELS * V.N, done + i < count, 0.0)

@@ -79,9 +79,8 @@ class Passes:
         self.parameter_parts = batch * segments
         self._summaries = programs * segments * 2 * CHANNELS.value * options.N if segments > 1 else 0
 
-        units = (length, width // options.ALIGN) if options.RANKS else (length // options.ALIGN, width)
         fixed = {
-            "sizes": Sizes(*map(disguise, (*units, groups, span, segments))),
+            "sizes": Sizes(*map(disguise, (batch, groups, width, length // options.ALIGN, span, segments))),
             "geometry": geometry,
             "V": Options(*map(gl.constexpr, options)),
         }

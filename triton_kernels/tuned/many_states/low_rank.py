@@ -23,7 +23,6 @@ from fastcrop.triton_kernels.tuned.many_states.place import (
     partial_image,
     partial_row,
     projection_rows,
-    size,
 )
 from fastcrop.triton_kernels.tuned.many_states.walker import tf32_part
 
@@ -55,9 +54,9 @@ def load_factors(inputs: gl.tensor, at: Place, V: Options) -> Factors:
     INPUT: gl.constexpr = inputs.x.dtype.element_ty
     HELD: gl.constexpr = gl.bfloat16 if gl.bfloat16 == INPUT else gl.float32
     row, rank = indices(CHANNELS, V.RANKS, ROWS)
-    channel, R = _channel_of(row), size(at.geometry.R)
+    channel = _channel_of(row)
     weights = gl.load(
-        inputs.dt_weight + ((at.channel + channel) * R + rank), (channel < at.rows) & (rank < R), 0.0
+        inputs.dt_weight + ((at.channel + channel) * V.R + rank), (channel < at.rows) & (rank < V.R), 0.0
     )
     return Factors(
         gl.allocate_shared_memory(
@@ -74,7 +73,7 @@ def load_low_rank(inputs: gl.tensor, at: Place, chunk: gl.tensor, V: Options) ->
     pointers, rank, inside = projection_rows(
         inputs.projection, at.image, at, chunk, V.RANKS, rows_of_pixels(V.RANKS), V
     )
-    return gl.load(pointers, inside & (rank < 4 * size(at.geometry.quarter_P)), 0.0)
+    return gl.load(pointers, inside & (rank < V.P), 0.0)
 
 
 @gluon.jit
@@ -114,16 +113,16 @@ def project_back(factors: Factors, grads: gl.tensor, at: Place, chunk: gl.tensor
     """Stores the block's share of the low-rank step's gradient, and returns the chunk's of the weights'."""
     pointers, rank, inside = projection_rows(grads.projection, partial_image(at), at, chunk, V.RANKS, _MMA, V)
     d_low_rank = _product(factors.weights.permute((1, 0)), factors.d_delta, V.EXACT)
-    gl.store(pointers, d_low_rank, inside & (rank < size(at.geometry.R)))
+    gl.store(pointers, d_low_rank, inside & (rank < V.R))
     return _product(factors.d_delta, factors.low_rank.index(chunk & 1), V.EXACT)
 
 
 @gluon.jit
 def store_d_weights(grads: gl.tensor, d_weights: gl.tensor, at: Place, V: Options) -> None:
     row, rank = indices(CHANNELS, V.RANKS, _MMA)
-    channel, R = _channel_of(row), size(at.geometry.R)
+    channel = _channel_of(row)
     gl.store(
-        grads.dt_weight + partial_row(at) * R + (channel * R + rank),
+        grads.dt_weight + partial_row(at) * V.R + (channel * V.R + rank),
         d_weights,
-        (channel < at.rows) & (rank < R),
+        (channel < at.rows) & (rank < V.R),
     )

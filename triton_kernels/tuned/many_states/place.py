@@ -1,8 +1,8 @@
 """What a program covers, and where that lies in memory. With low_rank.py, this is all that knows which
 operator is running.
 
-For `ss2d` the groups are the four directions, and `geometry` is a `Map`. For `selective_scan` it is
-`Strides`. Offsets within a program's arrays are 32-bit.
+For `ss2d` the groups are the four directions, and a kernel's `geometry` is a `Map`. For `selective_scan` it
+is `Strides`. Offsets within a program's arrays are 32-bit.
 """
 
 from typing import Any, NamedTuple
@@ -30,28 +30,39 @@ class Options(NamedTuple):
     """What a kernel is compiled for."""
 
     N: Any
-    RANKS: Any  # `ss2d`'s R, rounded up to a power of 2; 0 for `selective_scan`
-    ALIGN: Any  # divides the axis that runs along memory: a map's channels, or L and every stride
-    SOFTPLUS: Any
-    GATED: Any
     EXACT: Any  # whether the inputs are fp32
+    SOFTPLUS: Any = True
+    GATED: Any = False
+    ALIGN: Any = 1  # divides L and every stride, which arrive in this unit
+    D: Any = 0  # these four are `ss2d`'s
+    R: Any = 0
+    P: Any = 0
+    RANKS: Any = 0  # R, rounded up for the tensor cores
 
 
 class Sizes(NamedTuple):
-    """These and a `Map` are disguised, so that a new size compiles nothing."""
+    """These and `geometry` are disguised, so that a new size compiles nothing."""
 
-    L: Any  # this or `width`, whichever runs along memory, is in units of ALIGN
-    width: Any  # channels in a group
+    batch: Any
     groups: Any
+    width: Any  # channels in a group
+    L: Any
     span: Any  # chunks in a segment
     segments: Any
 
 
 class Map(NamedTuple):
+    H: Any
     W: Any
-    reciprocal: Any  # 2^29 / H, rounded up: exact for a map with H H W below 2^29
-    R: Any
-    quarter_P: Any
+
+
+class Walk(NamedTuple):
+    """In one direction over a map, step t is at pixel origin + t stride - (t // H) rewind."""
+
+    origin: Any
+    stride: Any
+    rewind: Any
+    reciprocal: Any  # of H, in 32 bits
 
 
 class Place(NamedTuple):
@@ -64,11 +75,8 @@ class Place(NamedTuple):
     segment: Any
     first_chunk: Any
     end_chunk: Any
-    L: Any
-    width: Any
-    groups: Any
-    segments: Any
-    geometry: Any
+    sizes: Any
+    geometry: Any  # `Strides` or a `Walk`
 
 
 @gluon.jit
@@ -77,34 +85,46 @@ def size(disguised: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def locate(sizes: Sizes, geometry: gl.tensor, segment: gl.tensor, V: Options) -> Place:
-    L, width = size(sizes.L) * (1 if V.RANKS else V.ALIGN), size(sizes.width) * (V.ALIGN if V.RANKS else 1)
-    groups, span, blocks = 4 if V.RANKS else size(sizes.groups), size(sizes.span), gl.cdiv(width, CHANNELS)
+def locate(disguised: Sizes, geometry: gl.tuple, segment: gl.tensor, V: Options) -> Place:
+    batch, groups, width, units, span, segments = [size(number) for number in disguised]
+    if V.RANKS:
+        groups, width = 4, V.D
+    sizes, blocks = (
+        Sizes(batch, groups, width, units * V.ALIGN, span, segments),
+        (width + CHANNELS - 1) // CHANNELS,
+    )
     sequence, block = gl.program_id(0) // blocks, gl.program_id(0) % blocks
     image, group, first = (sequence // groups).to(gl.int64), sequence % groups, block * CHANNELS
-    first_chunk, end_chunk = segment * span, gl.minimum(segment * span + span, gl.cdiv(L, STEPS))
+    rows = CHANNELS if V.RANKS and V.D % CHANNELS == 0 else width - first
+    first_chunk, end_chunk = segment * span, gl.minimum(segment * span + span, gl.cdiv(sizes.L, STEPS))
     return Place(
-        image, group, sequence.to(gl.int64), block, group * width + first, width - first,
-        segment, first_chunk, end_chunk, L, width, groups, size(sizes.segments), geometry,
+        image, group, sequence.to(gl.int64), block, group * width + first, rows,
+        segment, first_chunk, end_chunk, sizes, _walk(geometry, group, sizes.L - 1) if V.RANKS else geometry,
     )  # fmt: skip
+
+
+@gluon.jit
+def _walk(size_of_map: Map, direction: gl.tensor, last: gl.tensor) -> Walk:
+    by_column, reverse = direction & 1, direction >> 1
+    way, reciprocal = 1 - 2 * reverse, 0xFFFFFFFF // size(size_of_map.H).to(gl.uint32)
+    return Walk(
+        reverse * last, way * (1 + by_column * (size(size_of_map.W) - 1)), way * by_column * last, reciprocal
+    )
 
 
 @gluon.jit
 def positions(at: Place, chunk: gl.tensor, LAYOUT: gl.constexpr, V: Options) -> tuple:
     """Each step's position, which in a map is its pixel, and whether it comes before the end."""
     if V.RANKS:
-        t = chunk * STEPS + gl.arange(0, STEPS, gl.SliceLayout(0, tile_layout(True)))
-        by_column, reverse = at.group % 2, at.group // 2
-        s = reverse * (at.L - 1) + (1 - 2 * reverse) * t
-        column = gl.umulhi((8 * s).to(gl.uint32), size(at.geometry.reciprocal).to(gl.uint32))  # s // H
-        stride = 1 + by_column * (size(at.geometry.W) - 1)
-        pixel = s * stride - column.to(gl.int32) * (by_column * (at.L - 1))
+        t, walk = chunk * STEPS + gl.arange(0, STEPS, gl.SliceLayout(0, tile_layout(True))), at.geometry
+        column = gl.umulhi((t + 1).to(gl.uint32), walk.reciprocal).to(gl.int32)  # t // H, while t H < 2^32
+        pixel = (walk.origin + t * walk.stride) + column * -walk.rewind
         pixel = gl.convert_layout(pixel, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
-        inside = gl.convert_layout(t < at.L, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
+        inside = gl.convert_layout(t < at.sizes.L, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
         return pixel[None, :], inside[None, :]
     else:
         t = chunk * STEPS + gl.arange(0, STEPS, gl.SliceLayout(0, LAYOUT))[None, :]
-        return t, t < at.L
+        return t, t < at.sizes.L
 
 
 @gluon.jit
@@ -120,7 +140,11 @@ def tile_mask(at: Place, chunk: gl.tensor, V: Options) -> gl.tensor:
 @gluon.jit
 def _map_tile(ptr: gl.tensor, plane: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> gl.tensor:
     pixel = positions(at, chunk, tile_layout(V.RANKS), V)[0]
-    return ptr + (plane * at.L * at.width + at.block * CHANNELS) + (pixel * at.width + tile_rows(V))
+    return (
+        ptr
+        + (plane * at.sizes.L * at.sizes.width + at.block * CHANNELS)
+        + (pixel * at.sizes.width + tile_rows(V))
+    )
 
 
 @gluon.jit
@@ -149,22 +173,17 @@ def load_dy(ptr: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> gl.tenso
 def store_tile(ptr: gl.tensor, values: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> None:
     """Into (4, batch, H, W, D), or contiguous sequences."""
     if V.RANKS:
-        pointers = _map_tile(ptr, at.group * _batch(at) + at.image, at, chunk, V)
+        pointers = _map_tile(ptr, at.group * at.sizes.batch + at.image, at, chunk, V)
     else:
         t = positions(at, chunk, tile_layout(V.RANKS), V)[0]
-        pointers = ptr + first_row(at) * at.L + (tile_rows(V) * at.L + t)
+        pointers = ptr + first_row(at) * at.sizes.L + (tile_rows(V) * at.sizes.L + t)
     gl.store(pointers, values, tile_mask(at, chunk, V))
-
-
-@gluon.jit
-def _batch(at: Place) -> gl.tensor:
-    return (gl.num_programs(0) // (gl.cdiv(at.width, CHANNELS) * at.groups)).to(gl.int64)
 
 
 @gluon.jit
 def first_row(at: Place) -> gl.tensor:
     """The program's first channel in a (batch, dim) array."""
-    return at.sequence * at.width + at.block * CHANNELS
+    return at.sequence * at.sizes.width + at.block * CHANNELS
 
 
 @gluon.jit
@@ -178,22 +197,22 @@ def projection_rows(
     V: Options,
 ) -> tuple:
     """Pointers to the first ROWS numbers of each step's projection, those rows, and the steps' mask."""
-    P, row = size(at.geometry.quarter_P) * 4, indices(ROWS, STEPS, LAYOUT)[0]
+    row = indices(ROWS, STEPS, LAYOUT)[0]
     pixel, inside = positions(at, chunk, LAYOUT, V)
-    return ptr + (image * at.L * 4 + at.group) * P + (pixel * (4 * P) + row), row, inside
+    return ptr + (image * at.sizes.L * 4 + at.group) * V.P + (pixel * (4 * V.P) + row), row, inside
 
 
 @gluon.jit
 def partial_image(at: Place) -> gl.tensor:
     """The program's index in the first two dimensions of d_projection's partial sums, (blocks, batch)."""
-    return at.block * _batch(at) + at.image
+    return at.block * at.sizes.batch + at.image
 
 
 @gluon.jit
 def load_coefficients(inputs: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> tuple:
     """B and C, (state, step)."""
     if V.RANKS:
-        B_ptr = inputs.projection + size(at.geometry.R)
+        B_ptr = inputs.projection + V.R
         B, _, inside = projection_rows(B_ptr, at.image, at, chunk, V.N, state_layout(V.N), V)
         return gl.load(B, inside, 0.0), gl.load(B + V.N, inside, 0.0)
     else:
@@ -215,14 +234,18 @@ def store_coefficients(
 ) -> None:
     """The block's share of B's and C's gradients."""
     if V.RANKS:
-        B_ptr = grads.projection + size(at.geometry.R)
+        B_ptr = grads.projection + V.R
         B, _, inside = projection_rows(B_ptr, partial_image(at), at, chunk, V.N, state_layout(V.N), V)
         C = B + V.N
     else:
         t, inside = positions(at, chunk, state_layout(V.N), V)
         state = indices(V.N, STEPS, state_layout(V.N))[0]
-        B = grads.coefficients + gl.program_id(0).to(gl.int64) * (2 * V.N) * at.L + (state * at.L + t)
-        C = B + V.N * at.L
+        B = (
+            grads.coefficients
+            + gl.program_id(0).to(gl.int64) * (2 * V.N) * at.sizes.L
+            + (state * at.sizes.L + t)
+        )
+        C = B + V.N * at.sizes.L
     gl.store(B, dB, inside)
     gl.store(C, dC, inside)
 
@@ -242,11 +265,13 @@ def saved_pointers(ptr: gl.tensor, plane: gl.tensor, at: Place, chunk: gl.tensor
     """
     if V.RANKS:
         warp, channel, j = owned(V.N)
-        ptr += (at.sequence * gl.cdiv(at.L, STEPS) * at.width * WARPS + at.block * CHANNELS) * (V.N // WARPS)
-        offsets = ((chunk * WARPS + warp) * at.width + channel) * (V.N // WARPS) + j
+        ptr += (at.sequence * gl.cdiv(at.sizes.L, STEPS) * at.sizes.width * WARPS + at.block * CHANNELS) * (
+            V.N // WARPS
+        )
+        offsets = ((chunk * WARPS + warp) * at.sizes.width + channel) * (V.N // WARPS) + j
         return ptr + offsets, (channel < at.rows) & (plane > 0)
     else:
-        pointers, real = state_pointers(ptr, first_row(at), gl.cdiv(at.L, _PLANES * STEPS), at, V)
+        pointers, real = state_pointers(ptr, first_row(at), gl.cdiv(at.sizes.L, _PLANES * STEPS), at, V)
         within, whole = chunk.to(gl.uint32) % _PLANES, chunk.to(gl.uint32) // _PLANES
         return pointers + (within.to(gl.int64) * plane + whole) * V.N, real & ((plane > 0) | (within == 0))
 
@@ -254,4 +279,4 @@ def saved_pointers(ptr: gl.tensor, plane: gl.tensor, at: Place, chunk: gl.tensor
 @gluon.jit
 def partial_row(at: Place) -> gl.tensor:
     """The program's first channel in the parameters' partial sums, (batch x segments, dim)."""
-    return (at.image * at.segments + at.segment) * (at.groups * at.width) + at.channel
+    return (at.image * at.sizes.segments + at.segment) * (at.sizes.groups * at.sizes.width) + at.channel

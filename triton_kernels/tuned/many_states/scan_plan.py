@@ -46,7 +46,7 @@ class ScanPlan:
             shape.L,
             segments=segments,
             geometry=shape.kernel_strides(variant.align),
-            options=Options(shape.N, 0, variant.align, shape.softplus, shape.gated, exact),
+            options=Options(shape.N, exact, shape.softplus, shape.gated, variant.align),
             registers=variant.registers,
         )
         self._gradients = Gradients(shape, self._passes.blocks, self._passes.parameter_parts)

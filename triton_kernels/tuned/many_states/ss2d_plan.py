@@ -1,6 +1,5 @@
 """`ss2d` on the many-state kernels."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from fastcrop.reference.ss2d import ss2d as reference
 from fastcrop.testing import exact_results, ss2d_inputs
 from fastcrop.triton_kernels.choice import Family
-from fastcrop.triton_kernels.common import ceil_div, disguise
+from fastcrop.triton_kernels.common import disguise
 from fastcrop.triton_kernels.selective_scan.arguments import Given
 from fastcrop.triton_kernels.ss2d.arguments import Inputs, Shape, padded_width
 from fastcrop.triton_kernels.ss2d.job import run_plan
@@ -29,10 +28,14 @@ _MOST_RANKS = 128  # more would overflow an RTX card's shared memory
 class Variant(NamedTuple):
     N: int
     dtype: torch.dtype
-    ranks: int
-    align: int
+    D: int
+    R: int
     split: bool
     registers: int
+
+
+def _ranks(R: int) -> int:
+    return max(16, triton.next_power_of_2(R))
 
 
 class SS2DPlan:
@@ -44,8 +47,8 @@ class SS2DPlan:
             D,
             H * W,
             segments=segments,
-            geometry=Map(*map(disguise, (W, ceil_div(2**29, H), R, P // 4))),
-            options=Options(N, variant.ranks, variant.align, True, False, variant.dtype == torch.float32),
+            geometry=Map(disguise(H), disguise(W)),
+            options=Options(N, variant.dtype == torch.float32, D=D, R=R, P=P, RANKS=_ranks(R)),
             registers=variant.registers,
         )
         parts = self._passes.parameter_parts
@@ -63,8 +66,8 @@ class SS2DPlan:
 
 
 def _trial(variant: Variant, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    sizes = 2, 5, 7, 38 if variant.align > 1 else 37, variant.ranks - 3, variant.N
-    shape = Shape(*sizes, padded_width(sizes[4] + 2 * variant.N, variant.dtype))
+    sizes = 2, 5, 7, variant.D, variant.R, variant.N
+    shape = Shape(*sizes, padded_width(variant.R + 2 * variant.N, variant.dtype))
     inputs = ss2d_inputs(*sizes, dtype=variant.dtype, device=device)
     dy = inputs["x"].flip(1)
     actual = run_plan(SS2DPlan(shape, variant, segments=3 if variant.split else 1), inputs, dy)
@@ -77,10 +80,10 @@ _family = Family("ss2d, N > 1", _trial)
 def plan_ss2d(shape: Shape, dtype: torch.dtype, device: torch.device) -> SS2DPlan | None:
     batch, H, W, D, R, N, P = shape
     padded = H * W + STEPS.value
-    if R > _MOST_RANKS or padded * max(D, 4 * P, 4 * H) >= 2**31:  # offsets are 32-bit; see also `Map`
+    if R > _MOST_RANKS or padded * max(D, 4 * P, H) >= 2**31:  # positions and offsets are 32-bit
         return None
-    ranks, segments = max(16, triton.next_power_of_2(R)), choose_segments(batch * 4, D, H * W)
-    registers = choose_registers(N, dtype == torch.float32, False, ranks)
-    variant = Variant(N, dtype, ranks, math.gcd(D, 2), segments > 1, registers)
+    segments = choose_segments(batch * 4, D, H * W)
+    registers = choose_registers(N, dtype == torch.float32, False, _ranks(R))
+    variant = Variant(N, dtype, D, R, segments > 1, registers)
     worthwhile = choose_tuned(True, N, min(D, CHANNELS.value))
     return SS2DPlan(shape, variant, segments) if _family.runs(variant, device, worthwhile) else None

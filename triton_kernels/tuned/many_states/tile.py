@@ -141,7 +141,7 @@ def store_parameter_gradients(
         gl.store(pointers, stack(dA) * (stack(rates) * (1 / LOG2_E)), real)
         D_ptr, bias_ptr = grads.Ds + partial_row(at), grads.dt_bias + partial_row(at)
     else:
-        dim = at.groups * at.width
+        dim = at.sizes.groups * at.sizes.width
         A_ptr = grads.parameters + ((partial_row(at) - at.channel) * (V.N + 2) + at.channel)
         warp, channel, j = owned(V.N)
         gl.store(A_ptr + ((warp * (V.N // WARPS) + j) * dim + channel), stack(dA), channel < at.rows)
