@@ -49,7 +49,7 @@ def run(args: Namespace) -> int:
                 for name, shape in USUAL_CALLS
             ]
         console.print("", _table(["Operator", f"Shape, in {dtype}", "Kernels", "Why"], calls), sep="\n")
-    console.print("", _modules(), sep="\n")
+    console.print("", _table(["Module", "Under fastcrop run", "Installed copy"], [*_modules()]), sep="\n")
     return int(any(status.startswith("WRONG") for *_, status in rows))
 
 
@@ -100,15 +100,20 @@ def _kernels(name: str, shape: Shape, dtype: torch.dtype, device: torch.device) 
     return backend, "the backends ahead of it failed, as the warning says"
 
 
-def _modules() -> Table:
-    table = Table("Module", "Under fastcrop run", "Installed copy", box=None, pad_edge=False)
+def _modules() -> Iterator[list[str]]:
     for name in EXTENSIONS:
-        table.add_row(name, "fastcrop", _installed_status(name, "import torch"))
-    # An installed mamba_ssm is kept, so what matters is whether it imports once it has our extension.
-    status = _installed_status("mamba_ssm", "import fastcrop; fastcrop.dropin.install()")
-    used = "fastcrop (the scan only)" if status == "none" else "the installed copy, on fastcrop's scan"
-    table.add_row("mamba_ssm", used, status)
-    return table
+        status = _installed_status(name, "import torch")
+        yield [
+            name,
+            "fastcrop" + ", if a trial gives the same results" * status.startswith("imports"),
+            status,
+        ]
+    for name in (
+        "mamba_ssm",
+        "causal_conv1d",
+    ):  # these are kept, so they must import once they have our extensions
+        status = _installed_status(name, "import fastcrop; fastcrop.dropin.install()")
+        yield [name, "fastcrop" if status == "none" else "the installed copy, on fastcrop", status]
 
 
 def _installed_status(name: str, preamble: str) -> str:

@@ -45,7 +45,7 @@ def test_a_broken_extension_is_passed_over_and_reported(project, monkeypatch, ca
     assert "replaced the installed selective_scan_cuda_core, which does not import" in caplog.text
 
     monkeypatch.setenv("COLUMNS", "500")
-    monkeypatch.setattr("fastcrop.cli.doctor._OPERATORS", [])
+    monkeypatch.setattr("fastcrop.cli.doctor._AWKWARD_SHAPES", {})
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
     assert re.search(r"^selective_scan_cuda_core +fastcrop +broken: ImportError: .*_core\.", text, re.M)

@@ -1,101 +1,143 @@
-"""The kernels compile for real GPUs. Each test needs a process of its own, with the interpreter off."""
+"""The kernels compile for real GPUs, fit them, and do not compile again for a new size.
 
-import json
-import os
-import subprocess
-import sys
+Compiling is what these tests cost, so each takes the widest call of its kind, and the architectures take
+turns at the dtypes. `python -m tools.kernel_costs` compiles any other.
+"""
+
+from functools import partial
 
 import pytest
+import torch
+
+from fastcrop import biased_attention
+from fastcrop.bench.operators import OPERATORS
+from fastcrop.testing import TOLERANCE, attention_inputs, output_and_gradients
+from tests.numerics import assert_all_close
+from tools.kernel_costs import compiled_kernels
+from tools.offline_gpu import SHARED_BYTES, inner_loops
 
 pytestmark = pytest.mark.triton
 
-KERNELS = {
-    "ss2d_summarize",
-    "ss2d_carry",
-    "ss2d_forward",
-    "ss2d_backward",
-    "scan_summarize",
-    "scan_carry",
-    "scan_forward",
-    "scan_backward",
-    "attention_forward",
-    "attention_backward",
-}
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+CPU = torch.device("cpu")
+# Small maps and batches take the same compiled kernels as large ones.
+ONE_STATE, MANY_STATES = ("ss2d", (1, 7, 7, 768, 48, 1)), ("ss2d", (1, 7, 7, 1536, 48, 16))
+SHORT_SCAN, WIDE_SCAN = ("selective_scan", (1, 128, 196, 1, 4)), ("selective_scan", (1, 128, 196, 16, 4))
+ATTENTION = "biased_attention", (1, 2, 90, 256)
+LITTLE = 128  # bytes of spill: a few dozen accesses to L1 in a loop of thousands of instructions
 
 
-@pytest.fixture
-def python(pytestconfig):
-    def run(*arguments):
-        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        command = [sys.executable, *arguments]
-        result = subprocess.run(
-            command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    return run
+def _step(operator, shape, dtype):
+    OPERATORS[operator].work(shape, dtype, CPU)()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-@pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_kernel_compiles_and_fits(target, dtype, python):
-    output = python("-m", "tools.kernel_costs", "--json", "--no-loops", "--target", target, "--dtype", dtype)
-    rows = [json.loads(line) for line in output.splitlines()]
-    assert {row["kernel"] for row in rows} == KERNELS
-    assert [row for row in rows if row["shared"] > SHARED_MEMORY[target]] == []
-    if target == "sm_90":
-        assert [row for row in rows if row["spilled"]] == []
+def launches(simulator, call, dtype, **options):
+    """Loading a kernel raises if it overflows the card's shared memory."""
+    return simulator.call(_step, *call, dtype, execute=False, **options).launches
 
 
-def test_the_scan_of_an_odd_length_compiles_for_amd(python):
-    script = """
-import torch
-from tools.kernel_costs import compiling_for, launch_scan
-with compiling_for("gfx942"):
-    launch_scan(torch.bfloat16, 1, length=49)
-"""
-    python("-c", script)
+def spills(launches, allowed):
+    return {launch.name: launch.spilled for launch in launches if launch.spilled > allowed}
 
 
-def test_a_new_size_does_not_compile_again(python):
-    script = """
-import torch
-from tools.kernel_costs import compiling_for, launch_attention, launch_scan, launch_ss2d
-for size in [(2, 33, 20), (1, 1, 1), (16, 32, 32), (3, 7, 129)]:
-    with compiling_for("sm_90") as launches:
-        launch_ss2d(torch.bfloat16, 384, 24, 1, size)
-        launch_attention(torch.bfloat16, True, (*size[:2], size[2] + 1))  # one key would be a broadcast
-        launch_scan(torch.bfloat16, 1, 1 + size[0] % 2, 320 + 8 * size[2])
-    print(*(launch.kernel.hash for launch in launches))
-"""
-    first, *others = python("-c", script).splitlines()
-    assert len(first.split()) == 14
-    assert others == [first] * 3
+@pytest.mark.parametrize(
+    ("call", "sm", "dtype"),
+    [
+        (ONE_STATE, 86, FP32),
+        (ONE_STATE, 120, BF16),
+        (MANY_STATES, 86, FP32),
+        (MANY_STATES, 120, BF16),
+        (SHORT_SCAN, 120, FP32),
+        (WIDE_SCAN, 86, FP16),
+    ],
+    ids=str,
+)
+def test_the_tuned_kernels_fit(simulator, call, sm, dtype):
+    found = launches(simulator, call, dtype, sm=sm)
+    assert sum(launch.name.startswith(("one_state", "many_states")) for launch in found) == 2
+    assert spills(found, LITTLE) == {}
 
 
-def test_loops_are_counted(python):
-    script = """
-import torch
-from tools.kernel_costs import _cost, compiling_for, launch_attention
-with compiling_for("sm_90") as launches:
-    launch_attention(torch.bfloat16, False)
-print(*(len(_cost(launch, "sm_90", True)["loops"]) for launch in launches))
-"""
-    assert python("-c", script).split() == ["1", "2"]
+@pytest.mark.parametrize(
+    ("call", "dtype"), [(ONE_STATE, BF16), (WIDE_SCAN, FP32), (ATTENTION, BF16)], ids=str
+)
+def test_the_portable_kernels_do_not_spill_on_an_h100(simulator, call, dtype):
+    assert spills(launches(simulator, call, dtype, kernels="portable"), 0) == {}
 
 
-def test_the_assignment_compiles_once_and_stays_in_registers(python):
-    script = """
-from tools.kernel_costs import compiling_for, launch_assignment, resources
-for target, Q, T in [("gfx942", 90, 37), ("sm_90", 90, 1), ("sm_90", 96, 3000)]:
-    with compiling_for(target) as launches:
-        launch_assignment(Q, T)
-    if target == "sm_90":
-        kernel = launches[0].kernel
-        print(kernel.hash, kernel.metadata.shared, resources(kernel)["spilled"])
-"""
-    first, second = python("-c", script).splitlines()
-    assert first == second
-    assert first.split()[1:] == ["0", "0"]
+@pytest.mark.parametrize(("size", "dtype"), [(64, FP16), (128, FP16)], ids=str)
+def test_attention_fits_a_gpu_without_tensor_cores(simulator, size, dtype):
+    call = "biased_attention", (1, 2, 90, 256, size, size)
+    assert spills(launches(simulator, call, dtype, sm=75), LITTLE) == {}
+
+
+def _attention_with_dropout(backend):
+    torch.manual_seed(0)
+    inputs = attention_inputs(1, 1, 5, 35, 256, 256)
+    return output_and_gradients(
+        partial(biased_attention, dropout_p=0.3, backend=backend), inputs, inputs["q"]
+    )
+
+
+def test_the_widest_heads_fit_64_kib_in_tiles_of_eight_keys(simulator):
+    run = simulator.call(_attention_with_dropout, "triton", sm=75)
+    assert_all_close(run.result, _attention_with_dropout("reference"), TOLERANCE[FP32])
+
+
+def _shared_bytes_on_amd(operator, shape, dtype):
+    return {
+        kernel.name: kernel.metadata.shared
+        for _, kernel in compiled_kernels("gfx942", operator, shape, dtype)
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (ONE_STATE, BF16),
+        (("selective_scan", (1, 32, 321, 16, 1)), FP16),  # odd, and long enough to be split
+        (ATTENTION, FP32),
+        (("assign", (2, 90, 37)), FP32),
+    ],
+    ids=str,
+)
+def test_the_kernels_fit_an_amd_gpu(simulator, call, dtype):
+    shared = simulator.call(_shared_bytes_on_amd, *call, dtype, kernels=None).result
+    assert max(shared.values()) <= SHARED_BYTES["gfx942"]
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype", "sizes"),
+    [
+        (ONE_STATE, BF16, [(1, 1, 1), (2, 16, 32), (3, 7, 129)]),
+        (WIDE_SCAN, FP32, [(2, 256, 4), (3, 384, 132)]),
+        (ATTENTION, BF16, [(2, 1, 1, 2), (16, 16, 32, 32), (3, 7, 129, 33)]),  # one key would be a broadcast
+        (("assign", (2, 90, 37)), FP32, [(1, 96, 1), (1, 90, 3000)]),
+    ],
+    ids=str,
+)
+def test_a_new_size_does_not_compile_the_portable_kernels_again(simulator, call, dtype, sizes):
+    operator, shape = call
+    first, *others = (
+        [
+            launch.hash
+            for launch in launches(
+                simulator, (operator, size + shape[len(size) :]), dtype, kernels="portable"
+            )
+        ]
+        for size in [shape, *sizes]
+    )
+    assert others == [first] * len(sizes)
+
+
+def test_the_assignment_stays_in_registers(simulator):
+    (launch,) = launches(simulator, ("assign", (2, 90, 37)), FP32)
+    assert (launch.shared, launch.spilled) == (0, 0)
+
+
+def _loops(operator, shape):
+    return [len(inner_loops(kernel)) for _, kernel in compiled_kernels("sm_90", operator, shape, BF16)]
+
+
+def test_loops_are_found_in_the_machine_code(simulator):
+    assert simulator.call(_loops, *ATTENTION).result == [1, 2]

@@ -26,9 +26,10 @@ def kept(
     w0, w1, w2, w3 = tl.philox(
         seed, counters, rows[:, None], head[1].to(tl.int32), head[0].to(tl.int32), _ROUNDS
     )
-    if KEYS == 16:
-        first_half = first_key % 32 == 0
-        words = tl.join(tl.where(first_half, w0, w2), tl.where(first_half, w1, w3))
+    if KEYS <= 16:
+        first_half = first_key % 32 < 16
+        low, high = tl.where(first_half, w0, w2), tl.where(first_half, w1, w3)
+        words = tl.join(low, high) if KEYS == 16 else tl.where(first_key % 16 == 0, low, high)
     else:
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
     halves = tl.join(words << 16, words).to(tl.int32, bitcast=True)

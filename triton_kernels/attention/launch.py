@@ -7,7 +7,7 @@ from torch import Size, Tensor
 from fastcrop.triton_kernels.attention.arguments import Attention, Gradients
 from fastcrop.triton_kernels.attention.kernels import attention_backward, attention_forward
 from fastcrop.triton_kernels.attention.strided import layout
-from fastcrop.triton_kernels.choice import planned, tunable
+from fastcrop.triton_kernels.choice import gpu, planned, tunable
 from fastcrop.triton_kernels.common import ceil_div
 from fastcrop.triton_kernels.launcher import Launch
 
@@ -50,8 +50,18 @@ _ALTERNATIVES = {
 
 @tunable
 def choose_tiling(step: Step, element_size: int, width: int) -> list[Tiling]:
+    if 0 < gpu().capability < 80:
+        return [_without_tensor_cores(step, element_size, width)]
     default = (_FORWARD if step == "forward" else _BACKWARD)[element_size, width]
     return [default, *(_ALTERNATIVES[step] if (element_size, width) == (2, 64) else ())]
+
+
+def _without_tensor_cores(step: Step, element_size: int, width: int) -> Tiling:
+    """Before sm_80 Triton multiplies in fp32 registers whatever the dtype, and cannot load ahead."""
+    if step == "forward":
+        return _FORWARD[4, width]._replace(warps=8, stages=1)
+    crowded = element_size * width * 4 * 16 >= gpu().shared_bytes  # 16 rows each of q, k, v and d_out
+    return _BACKWARD[4, width]._replace(own=8) if crowded else _BACKWARD[4, width]
 
 
 class Layouts(NamedTuple):
