@@ -12,9 +12,10 @@ from fastcrop.nn import BiasedCrossAttention
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.training.aescrop.decoder import cell_positions, mlp, sine_code
 from fastcrop.training.aescrop.network import AesCropConfig
-from fastcrop.training.aescrop.subjects import SubjectHead, keep_map
+from fastcrop.training.aescrop.subjects import SubjectHead, grown_to_hold, keep_map
 from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig
-from fastcrop.training.crops.model import BoxScorer
+from fastcrop.training.crops.candidates import BoxSelector
+from fastcrop.training.crops.model import BoxScorer, Proposals
 from fastcrop.training.crops.regions import RegionScorer, cue_head, importance
 from fastcrop.training.crops.teacher.network import COMPONENTS
 
@@ -47,7 +48,8 @@ class AnchoredAesCrop(BoxScorer):
     def __init__(self, config: AesCropConfig, *, backend: str | None = None) -> None:
         if not config.anchored:
             raise ValueError("anchored must be true for this model; aescrop is the one with learnt queries")
-        super().__init__()
+        # Only a distilled model's scores are sure enough to reward greed.
+        super().__init__(BoxSelector(doubt=0.35, greed=1.0) if config.distilled else BoxSelector())
         self.config, widths = config, config.backbone.widths
         self.backbone = VMamba(config.backbone, backend=backend)
         self.to_cues = cue_head(widths[-1])
@@ -86,8 +88,15 @@ class AnchoredAesCrop(BoxScorer):
 
     def score(self, images: Tensor, size: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
         encoding = self.encode(images)
-        weights = encoding.importance if encoding.subjects is None else keep_map(encoding.subjects)
-        return self.decode(encoding, size, corners), weights
+        return self.decode(encoding, size, corners), encoding.importance
+
+    def forward(self, images: Tensor, size: Tensor) -> Proposals:
+        if self.to_subjects is None:
+            return super().forward(images, size)
+        candidates, encoding = self.candidates(images, size), self.encode(images)
+        assert encoding.subjects is not None
+        corners, chances = self.selector(self.decode(encoding, size, candidates))
+        return Proposals(grown_to_hold(corners, encoding.subjects), chances, keep_map(encoding.subjects))
 
 
 class _Layer(nn.Module):

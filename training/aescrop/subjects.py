@@ -11,6 +11,8 @@ from fastcrop.training.crops.regions import shares
 
 _WIDTH = 32
 _FACE_WEIGHT = 4.0  # of a certain face, where the whole subject has 1
+_LIKELY_FACE = 0.2
+_SUBJECT_CORE = 0.7  # of the subject's strongest cell
 
 
 class SubjectHead(nn.Module):
@@ -35,3 +37,22 @@ def keep_map(logits: Tensor) -> Tensor:
     subject, faces = shares(logits[..., :1])[..., 0], logits[..., 1].sigmoid()
     weight = _FACE_WEIGHT * faces.amax((1, 2), keepdim=True)
     return torch.lerp(subject, faces / faces.sum((1, 2), keepdim=True), weight / (1 + weight))
+
+
+def grown_to_hold(corners: Tensor, logits: Tensor) -> Tensor:
+    """(batch, boxes, 4) corners, grown to hold the subject's core, and every face with a cell to spare.
+
+    No crop that GAIC's raters scored reaches the frame, so alone they would cut whatever stands at its edge.
+    """
+    subject, faces = logits.unbind(-1)
+    core = subject >= subject.amax((1, 2), keepdim=True) + math.log(_SUBJECT_CORE)
+    needed = core | (F.max_pool2d(faces, 3, stride=1, padding=1).sigmoid() > _LIKELY_FACE)
+    (left, right), (top, bottom) = _span(needed.any(1)), _span(needed.any(2))
+    low, high = (torch.stack(edges, 1)[:, None].to(corners.dtype) for edges in ((left, top), (right, bottom)))
+    return torch.cat([corners[..., :2].minimum(low), corners[..., 2:].maximum(high)], dim=-1)
+
+
+def _span(marked: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the first marked cell of each (batch, cells) row starts and the last ends, as fractions."""
+    before, after = ((cells.cumsum(1) == 0).float().mean(1) for cells in (marked, marked.flip(1)))
+    return before, 1 - after

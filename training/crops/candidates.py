@@ -10,7 +10,6 @@ from fastcrop.ops.autocast import without_autocast
 from fastcrop.training.crops.metrics import HIT_IOU, TOP_RATED
 from fastcrop.training.data.boxes import iou
 
-_DOUBT = 0.2  # in a standardised score
 _ROUNDING = 0.002  # of an IoU, since a crop's edges are whole pixels
 
 
@@ -18,26 +17,39 @@ class BoxSelector(nn.Module):
     """Ranks boxes by their chance of coinciding with one of the five best `candidates`.
 
     Neighbouring candidates score alike, so a box between several good ones is safer than any one of them.
+
+    Args:
+        doubt: How far a standardised score may be wrong.
+        greed: Above 0, a box also loses by how far its nearest candidate scores below the best. That gives
+            better crops, and a lower Acc K/N.
     """
 
     candidates: Tensor
     boxes: Tensor
     coinciding: Tensor
+    nearest: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, doubt: float = 0.2, greed: float = 0.0) -> None:
         super().__init__()
+        self.doubt, self.greed = doubt, greed
         candidates, boxes = grid_boxes(steps_per_cell=1), grid_boxes(steps_per_cell=2)
-        coinciding = (iou(candidates[:, None], boxes) >= HIT_IOU + _ROUNDING).to(boxes.dtype)
-        for name, tensor in {"candidates": candidates, "boxes": boxes, "coinciding": coinciding}.items():
+        overlaps = iou(candidates[:, None], boxes)
+        coinciding = (overlaps >= HIT_IOU + _ROUNDING).to(boxes.dtype)
+        tables = {"candidates": candidates, "boxes": boxes, "coinciding": coinciding}
+        for name, tensor in (tables | {"nearest": overlaps.argmax(0)}).items():
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, candidates) scores give corners, (batch, boxes, 4), and their chances, best first."""
-        bar = scores.topk(TOP_RATED[0] + 1).values[:, -2:].mean(1, keepdim=True)
+        best = scores.topk(TOP_RATED[0] + 1).values
         with without_autocast(scores.device):
-            log_misses = F.logsigmoid((bar - scores) / _DOUBT) @ self.coinciding
-        log_misses, order = log_misses.sort(dim=1, stable=True)
-        return self.boxes[order], log_misses.expm1().abs()
+            log_misses = (
+                F.logsigmoid((best[:, -2:].mean(1, keepdim=True) - scores) / self.doubt) @ self.coinciding
+            )
+        shortfalls = self.greed * (best[:, :1] - scores)[:, self.nearest]
+        # As logarithms, chances that are all but certain still differ.
+        logs, order = ((-log_misses.exp()).log1p() - shortfalls).sort(dim=1, descending=True, stable=True)
+        return self.boxes[order], logs.exp()
 
 
 def grid_boxes(steps_per_cell: int) -> Tensor:

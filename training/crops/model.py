@@ -45,22 +45,26 @@ class BoxScorer(nn.Module, ABC):
 
     importance_label = "What the model would keep"
 
-    def __init__(self) -> None:
+    def __init__(self, selector: BoxSelector) -> None:
         super().__init__()
-        self.selector = BoxSelector()
+        self.selector = selector
 
     @abstractmethod
     def score(self, images: Tensor, size: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
         """The scores of (batch, boxes, 4) corners, and each cell's share of what a crop should keep."""
 
     def forward(self, images: Tensor, size: Tensor) -> Proposals:
+        scores, importance = self.score(images, size, self.candidates(images, size))
+        return Proposals(*self.selector(scores), importance)
+
+    def propose(self, images: Tensor, size: Tensor, saliency: Tensor | None = None) -> Proposals:
+        return self(images, size)
+
+    def candidates(self, images: Tensor, size: Tensor) -> Tensor:
+        """The boxes to score in each image, once the inputs are checked."""
         check_tensor("images", images, ("batch", 3, "H", "W"))
         if not isinstance(size, Tensor) or size.shape != (len(images), 2):
             raise ValueError(
                 f"size must be a tensor of widths and heights, ({len(images)}, 2), got {size!r:.80}"
             )
-        scores, importance = self.score(images, size, self.selector.candidates.expand(len(images), -1, -1))
-        return Proposals(*self.selector(scores), importance)
-
-    def propose(self, images: Tensor, size: Tensor, saliency: Tensor | None = None) -> Proposals:
-        return self(images, size)
+        return self.selector.candidates.expand(len(images), -1, -1)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.training.backbones.vmamba import VMamba, VMambaConfig
+from fastcrop.training.crops.candidates import BoxSelector
 from fastcrop.training.crops.model import BoxScorer, CropperConfig
 from fastcrop.training.crops.regions import RegionScorer, cue_head, importance
 from fastcrop.training.crops.teacher.network import COMPONENTS
@@ -26,7 +27,7 @@ class Ranker(BoxScorer):
     default_config = RankerConfig()
 
     def __init__(self, config: RankerConfig, *, backend: str | None = None) -> None:
-        super().__init__()
+        super().__init__(BoxSelector())
         self.config = config
         self.backbone = VMamba(config.backbone, backend=backend)
         self.to_cues = cue_head(config.backbone.widths[-1])

@@ -11,10 +11,11 @@ from PIL import Image
 from fastcrop.cli import main
 from fastcrop.training import Cropper, create_model, load_model
 from fastcrop.training.aescrop import distillation, recipe
-from fastcrop.training.aescrop.subjects import keep_map
-from fastcrop.training.crops.candidates import grid_boxes
+from fastcrop.training.aescrop.subjects import grown_to_hold, keep_map
+from fastcrop.training.crops.candidates import BoxSelector, grid_boxes
 from fastcrop.training.crops.teacher.faces import FaceDetector
 from fastcrop.training.data.best_crops import list_fcdb
+from fastcrop.training.data.boxes import iou
 from tests.training.runs import records, start
 from tests.training.samples import make_gaic
 from tests.training.teacher_samples import (
@@ -87,6 +88,22 @@ def test_a_face_outweighs_the_subject_only_if_it_is_likely():
     sure, unlikely = keep_map(logits)[:, 0]
     assert sure[3] > 0.75
     assert unlikely[0] > 0.9
+
+
+def test_a_box_grows_to_hold_a_face_at_the_edge_and_may_become_the_frame():
+    logits = torch.full((3, 10, 10, 2), -30.0)
+    logits[:2, 5, 5, 0], logits[1, 1, 7, 1] = 0, 5  # a subject; with a face; nothing that stands out
+    grown = grown_to_hold(torch.tensor([0.2, 0.2, 0.8, 0.8]).expand(3, 1, 4), logits)
+    expected = torch.tensor([[0.2, 0.2, 0.8, 0.8], [0.2, 0, 0.9, 0.8], [0, 0, 1, 1]])
+    torch.testing.assert_close(grown[:, 0], expected)
+
+
+def test_greed_prefers_the_best_candidate_to_a_cluster_of_good_ones():
+    candidates = grid_boxes(1)
+    scores = 2.0 * (iou(candidates, candidates[3]) > 0.85)
+    scores[-1] = 2.3
+    safe, greedy = (BoxSelector(0.35, greed)(scores[None])[0][0, 0] for greed in (0, 2))
+    assert iou(safe, candidates[-1]) < 0.9 <= iou(greedy, candidates[-1])
 
 
 def test_face_cover_marks_tiny_faces_and_ignores_doubtful_ones():
