@@ -19,7 +19,7 @@ from fastcrop.training.ranker.network import Ranker
 from fastcrop.training.saliency import spectral_saliency
 from fastcrop.training.weights import load_as
 
-PACKAGED = Path(__file__).parents[1] / "ranker" / "starter.safetensors"
+PACKAGED = Path(__file__).parents[1] / "aescrop" / "packaged.safetensors"
 _SALIENCY_SIDE = 384  # becomes the 64 pixels that Hou and Zhang work at
 _SALIENCY_CELLS = 32
 

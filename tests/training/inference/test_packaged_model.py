@@ -1,4 +1,4 @@
-"""The packaged model, which is also a sample of the ranker's weight file."""
+"""The packaged model, which is also a sample of an anchored AesCrop's weight file."""
 
 import json
 

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from fastcrop.training.data.boxes import iou, mirrored
 from fastcrop.training.data.gaic import read_crops
 from fastcrop.training.ranker import recipe
 from fastcrop.training.ranker.network import RankerConfig
+from tests.golden import fill
 from tests.training.runs import contents, records, start
 from tests.training.samples import make_gaic
 from tests.training.teacher_samples import TEACHER, TINY_RANKER, make_gaic_and_teacher, use_colour_encoders
@@ -74,6 +76,13 @@ def test_a_model_of_another_dtype_gives_the_same_answers(dtype):
         mixed = model(images, size)
     for ranking in mixed, model.to(dtype)(images.to(dtype), size):
         torch.testing.assert_close(ranking[1:], expected[1:], atol=0.03, rtol=0, check_dtype=False)
+
+
+def test_a_released_ranker_file_gives_the_same_crop():
+    model = load_model(Path(__file__).parents[1] / "formats/ranker_v1.safetensors")
+    corners, scores, importance = model(fill.noise("input", (1, 3, 24, 24)), torch.tensor([[4, 3]]))
+    actual = [*corners[0, 0].tolist(), *scores[0, [0, 9]].tolist(), importance[0, 0, 0].item()]
+    assert actual == pytest.approx([0.29167, 0.04167, 0.95833, 0.95833, 0.94814, 0.79837, 0.05446], abs=1e-4)
 
 
 def test_misuse_is_named():
