@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastcrop.ops.autocast import dense
-from fastcrop.ops.checks import check_states, check_tensor
+from fastcrop.ops.autocast import cast, dense
+from fastcrop.ops.checks import check_states, check_tensor, once_per_signature
 from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, Scan
 
 __all__ = ["CHUNK", "Scan"]
@@ -14,6 +14,12 @@ __all__ = ["CHUNK", "Scan"]
 
 def check(scan: Scan) -> None:
     """Accepts what users may pass: B and C may also be (batch, N, L) or (dim, N), and A complex."""
+    _check(*scan)
+
+
+@once_per_signature
+def _check(*tensors: Tensor | None) -> None:
+    scan = Scan._make(tensors)
     check_tensor("u", scan.u, ("batch", "dim", "L"))
     (batch, dim, length), device = scan.u.shape, scan.u.device
     is_complex = isinstance(scan.A, Tensor) and scan.A.is_complex()
@@ -62,7 +68,7 @@ def state_dtype(u: Tensor) -> torch.dtype:
 
 
 def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+    tensor = cast(tensor, dtype)
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -81,13 +87,3 @@ def for_backend(scan: Scan) -> Scan:
         None if z is None else along_length(z, dtype),
         None if delta_bias is None else dense(delta_bias, wide),
     )
-
-
-def sum_gradients(
-    du: Tensor, d_delta: Tensor, dz: Tensor | None, d_coefficients: Tensor, d_parameters: Tensor
-) -> Scan:
-    """Kernels write partial sums, which unlike atomics repeat bit for bit: (batch, groups, parts, 2 N, L)
-    for B and C, and (batch, dim, parts, N + 2) for A, D and the bias."""
-    dB, dC = (partials.sum(2) for partials in d_coefficients.chunk(2, dim=3))
-    dA, dD, d_bias = d_parameters[..., :-2], d_parameters[..., -2], d_parameters[..., -1]
-    return Scan(du, d_delta, dA.sum((0, 2)), dB, dC, dD.sum((0, 2)), dz, d_bias.sum((0, 2)))

@@ -107,7 +107,8 @@ def _output_dtype(u: Tensor, fp32_output: bool) -> torch.dtype:
 
 def _check_registered_form(*arguments: Any) -> None:
     """Exported graphs and the drop-ins start at the registered operators."""
-    check(scan := Scan._make(arguments[:8]))
+    scan = Scan._make(arguments[:8])
+    check(scan)
     if not is_registered_form(scan):
         check_tensor("A", scan.A)
         check_tensor("B", scan.B, ("batch", "groups", "N", "L"))

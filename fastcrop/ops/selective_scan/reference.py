@@ -9,6 +9,7 @@ from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, Scan, plane_
 
 
 def _widened(scan: Scan) -> Scan:
+    scan = scan._replace(A=scan.A.clamp(min=-1e30))  # backward multiplies it by states that have decayed to 0
     return Scan._make(None if tensor is None else tensor.to(scan.A.dtype) for tensor in scan)
 
 

@@ -141,7 +141,7 @@ def many_states_backward(
             dy, d_gate = tile.gate(dy_ahead, z_ahead, V)
             dy_tile.store(dy)
         if V.RANKS:  # after staging, whose barrier it shares
-            d_weights += low_rank.project_back(parameters.factors, grads, at, chunk, V)
+            d_weights = low_rank.project_back(parameters.factors, d_weights, grads, at, chunk, V)
 
     tile.store_parameter_gradients(grads, dA, dD, d_bias, rates, at, V)
     if V.RANKS:

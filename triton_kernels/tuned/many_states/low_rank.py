@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fastcrop.triton_kernels.tuned.many_states.layouts import (
     CHANNELS,
     ROWS,
     STEPS,
+    WARPS,
     indices,
     rows_of_pixels,
     tile_layout,
@@ -24,24 +24,25 @@ from fastcrop.triton_kernels.tuned.many_states.place import (
     partial_row,
     projection_rows,
 )
-from fastcrop.triton_kernels.tuned.many_states.walker import tf32_part
+from fastcrop.triton_kernels.tuned.one_state.products import (
+    accumulate,
+    accumulator,
+    operand,
+    pieces,
+    product,
+    share,
+    swizzled,
+)
 
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [2, 2], [16, 8]))
+_MMA = gl.constexpr(accumulator(CHANNELS.value, WARPS.value))
 
 
 class Factors(NamedTuple):
-    """In shared memory. fp16 is held as fp32, because a scaled loss can take d_delta past its range."""
+    """In shared memory, each as a tuple of bf16 pieces. Unlike fp16, they hold a scaled loss's d_delta."""
 
     weights: Any  # (channel, rank)
     low_rank: Any  # (2, step, rank): chunks take turns, so backward can stage one while it finishes another
     d_delta: Any  # (channel, step)
-
-
-@gluon.constexpr_function
-def _swizzled(width: int, dtype: Any) -> Any:
-    """Rows of `width` numbers, of which any eight can be read at once."""
-    vector = 128 // dtype.primitive_bitwidth
-    return gl.SwizzledSharedLayout(vector, max(1, 8 * vector // width), min(8, width // vector), [1, 0])
 
 
 @gluon.jit
@@ -51,19 +52,21 @@ def _channel_of(row: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_factors(inputs: gl.tensor, at: Place, V: Options) -> Factors:
-    INPUT: gl.constexpr = inputs.x.dtype.element_ty
-    HELD: gl.constexpr = gl.bfloat16 if gl.bfloat16 == INPUT else gl.float32
+    COUNT: gl.constexpr = 3 if V.EXACT else 2 if inputs.x.dtype.element_ty == gl.float16 else 1
     row, rank = indices(CHANNELS, V.RANKS, ROWS)
     channel = _channel_of(row)
-    weights = gl.load(
-        inputs.dt_weight + ((at.channel + channel) * V.R + rank), (channel < at.rows) & (rank < V.R), 0.0
+    real = (channel < at.rows) & (rank < V.R)
+    weights = pieces(
+        gl.load(inputs.dt_weight + ((at.channel + channel) * V.R + rank), real, 0.0), gl.float32, COUNT
     )
+    RANKS: gl.constexpr = swizzled(V.RANKS, gl.bfloat16)
     return Factors(
-        gl.allocate_shared_memory(
-            HELD, [CHANNELS, V.RANKS], _swizzled(V.RANKS, HELD), weights.to(INPUT).to(HELD)
-        ),
-        gl.allocate_shared_memory(HELD, [2, STEPS, V.RANKS], _swizzled(V.RANKS, HELD)),
-        gl.allocate_shared_memory(HELD, [CHANNELS, STEPS], _swizzled(STEPS, HELD)),
+        [share(piece) for piece in weights],
+        [gl.allocate_shared_memory(gl.bfloat16, [2, STEPS, V.RANKS], RANKS) for _ in weights],
+        [
+            gl.allocate_shared_memory(gl.bfloat16, [CHANNELS, STEPS], swizzled(STEPS, gl.bfloat16))
+            for _ in weights
+        ],
     )
 
 
@@ -77,30 +80,35 @@ def load_low_rank(inputs: gl.tensor, at: Place, chunk: gl.tensor, V: Options) ->
 
 
 @gluon.jit
-def _product(left: gl.tensor, right: gl.tensor, EXACT: gl.constexpr) -> gl.tensor:
-    """Of two matrices in shared memory. For fp32, three TF32 products keep 21 bits."""
-    PACKED: gl.constexpr = 32 // left.dtype.primitive_bitwidth
-    a, b = left.load(gl.DotOperandLayout(0, _MMA, PACKED)), right.load(gl.DotOperandLayout(1, _MMA, PACKED))
-    product = gl.zeros((a.shape[0], b.shape[1]), gl.float32, _MMA)
-    if EXACT:
-        product = mma_v2(a - tf32_part(a), b, mma_v2(a, b - tf32_part(b), product, "tf32"), "tf32")
-    return mma_v2(a, b, product, "tf32")
+def _hold(shared: gl.tuple, values: gl.tensor) -> None:
+    parts = (
+        pieces(values.to(gl.float32), gl.float32, len(shared))
+        if len(shared) > 1
+        else (values.to(gl.bfloat16),)
+    )
+    for i in gl.static_range(len(shared)):
+        shared[i].store(parts[i])
 
 
 @gluon.jit
-def project(factors: Factors, low_rank: gl.tensor, chunk: gl.tensor, V: Options) -> gl.tensor:
+def _operand(shared: gl.tuple, SIDE: gl.constexpr, TRANSPOSED: gl.constexpr = False) -> tuple:
+    return [(piece.permute((1, 0)) if TRANSPOSED else piece).load(operand(SIDE, _MMA)) for piece in shared]
+
+
+@gluon.jit
+def project(factors: Factors, low_rank: gl.tensor, chunk: gl.tensor) -> gl.tensor:
     """delta, as a tile."""
-    held = factors.low_rank.index(chunk & 1)
-    held.store(low_rank.permute(1, 0).to(held.dtype))
-    delta = _product(factors.weights, held.permute((1, 0)), V.EXACT)
+    held = [piece.index(chunk & 1) for piece in factors.low_rank]
+    _hold(held, low_rank.permute(1, 0))
+    zeros = gl.zeros((CHANNELS, STEPS), gl.float32, _MMA)
+    delta = product(_operand(factors.weights, 0), _operand(held, 1, True), zeros)
     delta = delta.reshape(2, 2, 8, STEPS).permute(0, 2, 1, 3).reshape(CHANNELS, STEPS)
     return gl.convert_layout(delta, tile_layout(True), assert_trivial=True)
 
 
 @gluon.jit
 def hold_d_delta(factors: Factors, d_delta: gl.tensor) -> None:
-    by_row = d_delta.reshape(2, 8, 2, STEPS).permute(0, 2, 1, 3).reshape(CHANNELS, STEPS)
-    factors.d_delta.store(by_row.to(factors.d_delta.dtype))
+    _hold(factors.d_delta, d_delta.reshape(2, 8, 2, STEPS).permute(0, 2, 1, 3).reshape(CHANNELS, STEPS))
 
 
 @gluon.jit
@@ -109,12 +117,16 @@ def no_d_weights(V: Options) -> gl.tensor:
 
 
 @gluon.jit
-def project_back(factors: Factors, grads: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> gl.tensor:
-    """Stores the block's share of the low-rank step's gradient, and returns the chunk's of the weights'."""
+def project_back(
+    factors: Factors, d_weights: gl.tensor, grads: gl.tensor, at: Place, chunk: gl.tensor, V: Options
+) -> gl.tensor:
+    """Stores the block's share of the low-rank step's gradient, and returns d_weights with this chunk's."""
     pointers, rank, inside = projection_rows(grads.projection, partial_image(at), at, chunk, V.RANKS, _MMA, V)
-    d_low_rank = _product(factors.weights.permute((1, 0)), factors.d_delta, V.EXACT)
+    zeros = gl.zeros((V.RANKS, STEPS), gl.float32, _MMA)
+    d_low_rank = product(_operand(factors.weights, 0, True), _operand(factors.d_delta, 1), zeros)
     gl.store(pointers, d_low_rank, inside & (rank < V.R))
-    return _product(factors.d_delta, factors.low_rank.index(chunk & 1), V.EXACT)
+    held = [piece.index(chunk & 1) for piece in factors.low_rank]
+    return accumulate(_operand(factors.d_delta, 0), _operand(held, 1), d_weights)
 
 
 @gluon.jit

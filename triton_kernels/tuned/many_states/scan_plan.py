@@ -1,6 +1,6 @@
 """`selective_scan` on the many-state kernels."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -51,13 +51,17 @@ class ScanPlan:
         )
         self._gradients = Gradients(shape, self._passes.blocks, self._passes.parameter_parts)
 
+    @cached_property
+    def _portable(self) -> Portable:
+        return Portable(self._shape)
+
     def forward(self, scan: Scan, y: Tensor, last_state: Tensor, checkpoints: Tensor) -> None:
         plane = self._plane // self._shape.N if checkpoints.numel() > self._plane else 0
         self._passes.forward(scan, y, last_state, checkpoints, plane)
 
     def backward(self, scan: Scan, dy: Tensor, d_last_state: Tensor | None, checkpoints: Tensor) -> Scan:
         if checkpoints.numel() == self._plane:  # forward did not know that backward would follow
-            return Portable(self._shape).backward(scan, dy, d_last_state, checkpoints)
+            return self._portable.backward(scan, dy, d_last_state, checkpoints)
         partials, given = self._gradients.allocate(scan), Given(dy, d_last_state)
         self._passes.backward(scan, given, checkpoints, self._plane // self._shape.N, partials)
         return self._gradients.finish(scan, partials)

@@ -22,7 +22,7 @@ from fastcrop.triton_kernels.tuned.many_states.launch import (
 from fastcrop.triton_kernels.tuned.many_states.layouts import CHANNELS, STEPS
 from fastcrop.triton_kernels.tuned.many_states.place import Map, Options
 
-_MOST_RANKS = 128  # more would overflow an RTX card's shared memory
+_MOST_RANKS = 64  # as in the widest published VMamba; more would spill
 
 
 class Variant(NamedTuple):

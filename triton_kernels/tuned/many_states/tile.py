@@ -96,7 +96,7 @@ def gate(values: gl.tensor, z: gl.tensor, V: Options) -> tuple:
 def step_size(fetched: Fetched, parameters: Parameters, at: Place, chunk: gl.tensor, V: Options) -> tuple:
     """dt and its slope. Past either end dt is zero, which leaves the state as it is."""
     if V.RANKS:
-        dt = project(parameters.factors, fetched.delta, chunk, V) + parameters.bias
+        dt = project(parameters.factors, fetched.delta, chunk) + parameters.bias
     else:
         dt = fetched.delta.to(gl.float32) + parameters.bias
     slope = 1.0

@@ -268,15 +268,10 @@ def sum_quads(dB: gl.tuple, dC: gl.tuple, EXACT: gl.constexpr) -> gl.tensor:
     terms = gl.convert_layout(terms, gl.DotOperandLayout(0, _SUM_MMA, 1), assert_trivial=True)
     sums = gl.zeros((64, 8), gl.float32, _SUM_MMA)
     if EXACT:
-        sums = mma_v2(terms - tf32_part(terms), ones, sums, "tf32")
+        read = (terms.to(gl.int32, bitcast=True) & -0x2000).to(gl.float32, bitcast=True)
+        sums = mma_v2(terms - read, ones, sums, "tf32")
     sums = mma_v2(terms, ones, sums, "tf32")
     return sums.reshape(WARPS, 2, 8, 4, 2).permute(0, 2, 3, 1, 4).reshape(WARPS, 128)
-
-
-@gluon.jit
-def tf32_part(x: gl.tensor) -> gl.tensor:
-    """The bits that a tensor core reads."""
-    return (x.to(gl.int32, bitcast=True) & -0x2000).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
