@@ -17,12 +17,22 @@ struct Problem {
   float* y;
   const float* dy;
   float *dz, *dx;       // dz is the gradient before SiLU
-  float* d_parameters;  // (workers, taps + 1, channels), zeroed, with the bias last
+  float* d_parameters;  // for each worker, zeroed: the weight's, and then the bias's
 };
 
 FASTCROP_INLINE Block activate(const Problem& p, const Block& z) { return p.silu ? silu(z).value : z; }
 
+// The tap after the last is the bias.
+FASTCROP_INLINE float& d_parameter(const Problem& p, int worker, int64_t channel, int tap) {
+  const int64_t taps = p.filter_height * p.filter_width;
+  float* own = p.d_parameters + worker * (taps + 1) * p.channels;
+  return own[tap < taps ? channel * taps + tap : taps * p.channels + channel];
+}
+
 // Channels in the lanes. A causal filter runs down a map that is one pixel wide.
+//
+// Where a dense map has few channels, several pixels side by side are taken as one long run of numbers,
+// against filters that are repeated as often.
 template <int kHeight, int kWidth>
 struct ChannelsLast {
   static constexpr int kTaps = kHeight * kWidth, kAbove = kWidth == 1 ? kHeight - 1 : kHeight / 2;
@@ -30,30 +40,42 @@ struct ChannelsLast {
 
   const Problem p;
   const int worker;
-  std::vector<float> table;  // a row for each tap, the bias, and a row of zeros
+  const int64_t repeats, span;  // pixels in a run, and the room for its numbers
+  std::vector<float> table;     // a row for each tap, the bias, and a row of zeros
 
   ChannelsLast(const Problem& problem, int worker)
-      : p(problem), worker(worker), table((kTaps + 2) * p.channels) {
+      : p(problem),
+        worker(worker),
+        repeats(kWidth > 1 && p.pitch == p.channels ? std::max<int64_t>(1, 64 / p.channels * 4) : 1),
+        span(round_up(repeats * p.channels, kBlock)),
+        table((kTaps + 2) * span) {
     for (int64_t c = 0; c < p.channels; ++c) {
-      for (int tap = 0; tap < kTaps; ++tap) table[tap * p.channels + c] = p.weight[c * kTaps + tap];
-      if (p.bias) table[kTaps * p.channels + c] = p.bias[c];
+      for (int64_t i = c; i < repeats * p.channels; i += p.channels) {
+        for (int tap = 0; tap < kTaps; ++tap) table[tap * span + i] = p.weight[c * kTaps + tap];
+        if (p.bias) table[kTaps * span + i] = p.bias[c];
+      }
     }
   }
 
-  // Calls visit(the pixel's offset in a dense map, its window in `map`). A direction of -1 mirrors that.
+  // Calls visit(a run's offset in a dense map, its length, its window in `map`). A direction of -1
+  // mirrors the window.
   template <class Visit>
-  FASTCROP_INLINE void for_each_window(const float* map, int64_t pitch, int direction, Visit visit) const {
-    const float* zeros = &table[(kTaps + 1) * p.channels];
+  FASTCROP_INLINE void for_each_run(const float* map, int64_t pitch, int direction, Visit visit) const {
+    const float* zeros = &table[(kTaps + 1) * span];
+    const auto is_within = [](int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); };
     for_each_item(worker, p.workers, p.batch * p.height, [&](int64_t line) {
       const int64_t row = line % p.height;
-      for (int64_t column = 0, pixel = line * p.width; column < p.width; ++column, ++pixel) {
+      for (int64_t column = 0, pixels; column < p.width; column += pixels) {
+        pixels = column == 0 ? 1 : std::clamp<int64_t>(p.width - 1 - column, 1, repeats);  // an edge is alone
+        const int64_t pixel = line * p.width + column;
         Window window;
         FASTCROP_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-          const int down = direction * (tap / kWidth - kAbove), right = direction * (tap % kWidth - kWidth / 2);
-          const bool inside = uint64_t(row + down) < uint64_t(p.height) && uint64_t(column + right) < uint64_t(p.width);
+          const int down = direction * (tap / kWidth - kAbove);
+          const int right = direction * (tap % kWidth - kWidth / 2);
+          const bool inside = is_within(row + down, p.height) && is_within(column + right, p.width);
           window[tap] = inside ? map + (pixel + down * p.width + right) * pitch : zeros;
         }
-        visit(pixel * p.channels, window);
+        visit(pixel * p.channels, pixels * p.channels, window);
       }
     });
   }
@@ -61,53 +83,61 @@ struct ChannelsLast {
   template <class At>
   FASTCROP_INLINE Block filter(At at, const Window& window, Block sum) const {
     FASTCROP_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      sum += at.load(window[tap]) * at.load(&table[tap * p.channels]);
+      sum += at.load(window[tap]) * Block::load(&table[tap * span + at.offset]);
     }
     return sum;
   }
 
-  template <class At>
-  FASTCROP_INLINE Block before_silu(At at, const Window& window) const {
-    return filter(at, window, at.load(&table[kTaps * p.channels]));
+  FASTCROP_INLINE void convolve(int64_t length, const Window& window, float* z) const {
+    for_each_block(length, [&](auto at) {
+      filter(at, window, Block::load(&table[kTaps * span + at.offset])).store(z + at.offset);
+    });
   }
 
-  // Each loop over a pixel's channels is kept short, so that the processor overlaps its iterations.
+  // Each loop over a run is kept short, so that the processor overlaps its iterations.
   void forward() const {
-    for_each_window(p.x, p.pitch, 1, [&](int64_t start, const Window& window) {
-      float* y = p.y + start;
-      for_each_block(p.channels, [&](auto at) { at.store(y, before_silu(at, window)); });
-      if (p.silu) for_each_block(p.channels, [&](auto at) { at.store(y, silu(at.load(y)).value); });
+    std::vector<float> z(span);
+    for_each_run(p.x, p.pitch, 1, [&](int64_t start, int64_t length, const Window& window) {
+      convolve(length, window, z.data());
+      for_each_block(length,
+                     [&](auto at) { at.store(p.y + start, activate(p, Block::load(&z[at.offset]))); });
     });
   }
 
   void differentiate_parameters() const {
-    float* sums = p.d_parameters + worker * (kTaps + 1) * p.channels;
-    for_each_window(p.x, p.pitch, 1, [&](int64_t start, const Window& window) {
-      const float* g = p.dy + start;
-      if (p.silu) {
-        float* dz = p.dz + start;
-        for_each_block(p.channels, [&](auto at) { at.store(dz, before_silu(at, window)); });
-        for_each_block(p.channels, [&](auto at) { at.store(dz, at.load(g) * silu(at.load(dz)).slope); });
-        g = dz;
-      }
-      for_each_block(p.channels, [&](auto at) {
-        const Block dz = at.load(g);
+    std::vector<float> z(span), sums((kTaps + 1) * span);
+    for_each_run(p.x, p.pitch, 1, [&](int64_t start, int64_t length, const Window& window) {
+      if (p.silu) convolve(length, window, z.data());
+      for_each_block(length, [&](auto at) {
+        Block dz = at.load(p.dy + start);
+        if (p.silu) at.store(p.dz + start, dz = dz * silu(Block::load(&z[at.offset])).slope);
+        dz.store(&z[at.offset]);
+      });
+      for_each_block(length, [&](auto at) {
+        const Block dz = at.live(Block::load(&z[at.offset]));
         FASTCROP_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-          add_to(sums + tap * p.channels, at, dz * at.load(window[tap]));
+          add_to_padded(&sums[tap * span], at, dz * at.load(window[tap]));
         }
-        add_to(sums + kTaps * p.channels, at, dz);
+        add_to_padded(&sums[kTaps * span], at, dz);
       });
     });
+    for (int tap = 0; tap <= kTaps; ++tap) {
+      for (int64_t i = 0; i < repeats * p.channels; i += p.channels) {
+        for (int64_t c = 0; c < p.channels; ++c) d_parameter(p, worker, c, tap) += sums[tap * span + i + c];
+      }
+    }
   }
 
   void differentiate_input() const {
-    for_each_window(p.silu ? p.dz : p.dy, p.channels, -1, [&](int64_t start, const Window& window) {
-      for_each_block(p.channels, [&](auto at) { at.store(p.dx + start, filter(at, window, 0.0f)); });
-    });
+    for_each_run(p.silu ? p.dz : p.dy, p.channels, -1,
+                 [&](int64_t start, int64_t length, const Window& window) {
+                   for_each_block(length, [&](auto at) { at.store(p.dx + start, filter(at, window, 0.0f)); });
+                 });
   }
 
   static Status run_backward(const Problem& p) {
-    const Status status = run_workers(p.workers, [&](int w) { ChannelsLast(p, w).differentiate_parameters(); });
+    const Status status =
+        run_workers(p.workers, [&](int w) { ChannelsLast(p, w).differentiate_parameters(); });
     return status ? status : run_workers(p.workers, [&](int w) { ChannelsLast(p, w).differentiate_input(); });
   }
 };
@@ -148,7 +178,6 @@ struct StepsLast {
   }
 
   void backward() {
-    float* sums = p.d_parameters + worker * (kTaps + 1) * p.channels;
     for_each_sequence([&](int64_t start, int64_t channel) {
       for_each_block(p.width, [&](auto at) {
         const Block dy = at.load(p.dy + start);
@@ -165,8 +194,8 @@ struct StepsLast {
         d_bias += g.fold();
         at.store(p.dx + start, dx);
       });
-      for (int tap = 0; tap < kTaps; ++tap) sums[tap * p.channels + channel] += total(d_weight[tap]);
-      sums[kTaps * p.channels + channel] += total(d_bias);
+      for (int tap = 0; tap < kTaps; ++tap) d_parameter(p, worker, channel, tap) += total(d_weight[tap]);
+      d_parameter(p, worker, channel, kTaps) += total(d_bias);
     });
   }
 
@@ -191,10 +220,14 @@ Status run_causal(const Problem& p) {
 // The backward pass if there is a `dy`, and otherwise the forward one.
 FASTCROP_EXPORT int depthwise_convolution(const Problem* problem) {
   switch (problem->filter_height * problem->filter_width) {
-    case 2: return run_causal<2>(*problem);
-    case 3: return run_causal<3>(*problem);
-    case 4: return run_causal<4>(*problem);
-    default: return run<ChannelsLast<3, 3>>(*problem);
+    case 2:
+      return run_causal<2>(*problem);
+    case 3:
+      return run_causal<3>(*problem);
+    case 4:
+      return run_causal<4>(*problem);
+    default:
+      return run<ChannelsLast<3, 3>>(*problem);
   }
 }
 

@@ -1,4 +1,7 @@
 // A bias and GELU, in one pass over each row.
+#include <algorithm>
+#include <vector>
+
 #include "parallel.h"
 #include "rows.h"
 
@@ -12,7 +15,7 @@ struct Problem {
   float* y;
   const float* dy;
   float* dx;
-  float* d_bias;  // (workers, width), zeroed
+  float* d_bias;  // (workers, width)
 };
 
 // The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8.
@@ -35,8 +38,9 @@ FASTCROP_EXPORT int gelu_forward(const Problem* problem) {
     const Problem p = *problem;  // a copy, which no store can alias
     for_each_item(worker, p.workers, p.rows, [&](int64_t row) {
       const int64_t start = row * p.width;
-      for_each_block(p.width,
-                     [&](auto at) { at.store(p.y + start, gelu(at.load(p.x + start) + at.load(p.bias)).value); });
+      for_each_block(p.width, [&](auto at) {
+        at.store(p.y + start, gelu(at.load(p.x + start) + at.load(p.bias)).value);
+      });
     });
   });
 }
@@ -44,14 +48,16 @@ FASTCROP_EXPORT int gelu_forward(const Problem* problem) {
 FASTCROP_EXPORT int gelu_backward(const Problem* problem) {
   return run_workers(problem->workers, [&](int worker) {
     const Problem p = *problem;
+    std::vector<float> d_bias(p.width + kBlock);
     for_each_item(worker, p.workers, p.rows, [&](int64_t row) {
       const int64_t start = row * p.width;
       for_each_block(p.width, [&](auto at) {
         const Block dx = at.load(p.dy + start) * gelu(at.load(p.x + start) + at.load(p.bias)).slope;
         at.store(p.dx + start, dx);
-        add_to(p.d_bias + worker * p.width, at, dx);
+        add_to_padded(d_bias.data(), at, dx);
       });
     });
+    std::copy_n(d_bias.data(), p.width, p.d_bias + worker * p.width);
   });
 }
 

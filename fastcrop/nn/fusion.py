@@ -24,6 +24,8 @@ from fastcrop.ops.ss2d import backends, ss2d, ss2d_planes
 Kind = TypeVar("Kind", bound=nn.Module)
 Layer = Callable[[Tensor], Tensor]
 
+_LEAST_MLP_INPUT = 2**16  # numbers; below it the fused GELU saves less than its call costs
+
 
 def is_plain(module: object, *kinds: type[Kind]) -> TypeGuard[Kind]:
     """Whether calling `module` would run the `forward` of one of these classes, and nothing else."""
@@ -115,7 +117,7 @@ class Stream(NamedTuple):
 
 def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:
     """mlp(x), where that may be a sequence of a linear layer, GELU and one more layer."""
-    if has_gelu_kernel(x, backend) and is_plain(mlp, nn.Sequential) and len(mlp) == 3:
+    if has_gelu_kernel(x, backend, _LEAST_MLP_INPUT) and is_plain(mlp, nn.Sequential) and len(mlp) == 3:
         first, act, last = mlp
         is_gelu = is_plain(act, nn.GELU) and act.approximate == "none"
         if is_gelu and is_plain(first, Linear, nn.Linear) and first.bias is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcrop.ops.autocast import device_type, is_autocast_enabled
+from fastcrop.ops.autocast import cast, device_type, is_autocast_enabled
 from fastcrop.ops.backends import requested_backend
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -20,11 +20,13 @@ def has_kernel(x: Tensor) -> bool:
     return x.dtype != torch.float64 and (x.is_cpu or (x.is_cuda and _HAS_TRITON) or x.is_meta)
 
 
-def takes_plain_form(x: Tensor, backend: str | None) -> bool:
+def takes_plain_form(x: Tensor, backend: str | None, least_on_cpu: int = 0) -> bool:
+    """Unless it is asked for, a CPU kernel is not worth its call for fewer than `least_on_cpu` numbers."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    backend = requested_backend(backend)
-    return not has_kernel(x) if backend is None else backend in ("cuda", "reference")
+    if backend := requested_backend(backend):
+        return backend in ("cuda", "reference")
+    return not has_kernel(x) or (x.is_cpu and x.numel() < least_on_cpu)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
@@ -37,4 +39,4 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 def widened(x: Tensor, *others: Tensor | None) -> list[Any]:
     """In x's dtype, but at least float32."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    return [None if tensor is None else tensor.to(dtype) for tensor in (x, *others)]
+    return [None if tensor is None else cast(tensor, dtype) for tensor in (x, *others)]

@@ -1,14 +1,16 @@
 """A residual sum, a norm over the last dimension and a gate, in the dtype of their arguments."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
 def residual_sum(x: Tensor, residual: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
     """residual + scale x, with one scale for each sample."""
-    if scale is not None:
-        x = x * scale.view(-1, *[1] * (x.dim() - 1))
-    return x if residual is None else residual + x
+    if scale is None:
+        return x if residual is None else residual + x
+    scale = scale.view(-1, *[1] * (x.dim() - 1))
+    return x * scale if residual is None else torch.addcmul(residual, x, scale)
 
 
 def norm(

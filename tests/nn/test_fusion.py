@@ -63,6 +63,12 @@ def unfused(model, images):
         return results(model.double(), images.double())
 
 
+@pytest.fixture(autouse=True)
+def _fused_at_any_size(monkeypatch):
+    monkeypatch.setattr("fastcrop.ops.norm.functions.LEAST_ON_CPU", 0)
+    monkeypatch.setattr("fastcrop.nn.fusion._LEAST_MLP_INPUT", 0)
+
+
 @pytest.fixture
 def images():
     return torch.randn(4, 3, 18, 13)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastcrop
+from fastcrop.ops.backends import requested_backend
 from fastcrop.ops.convolution import causal_conv1d, depthwise_conv2d
 from fastcrop.ops.gelu import bias_gelu
 from fastcrop.ops.norm import add_norm, norm
@@ -52,7 +53,7 @@ class AddNorm(nn.Module):
         return _noise(x=(batch, size, 6), residual=(batch, size, 6), weight=(6,), bias=(6,), **options)
 
     def forward(self, x, residual, weight, bias):
-        return torch.cat(add_norm(x, residual, weight, bias), dim=2)
+        return torch.cat(add_norm(x, residual, weight, bias, backend=_kernel(x)), dim=2)
 
 
 class GatedNorm(nn.Module):
@@ -62,7 +63,7 @@ class GatedNorm(nn.Module):
         return _noise(x=(batch, size, 6), gate=(batch, size, 6), weight=(6,), **options)
 
     def forward(self, x, gate, weight):
-        return norm(x, weight, gate=gate, rms=True)
+        return norm(x, weight, gate=gate, rms=True, backend=_kernel(x))
 
 
 class Depthwise(nn.Module):
@@ -93,6 +94,11 @@ class Gelu(nn.Module):
 
     def forward(self, x, bias):
         return bias_gelu(x, bias)
+
+
+def _kernel(x):
+    """Unless it is asked for, the CPU's norm leaves small tensors to PyTorch."""
+    return requested_backend() or ("cpu" if x.is_cpu else None)
 
 
 def _noise(seed=0, device="cpu", **shapes):

@@ -50,7 +50,7 @@ def test_widths_without_a_kernel(taps):
 @pytest.mark.parametrize("layout", ["map", "steps last", "channels last"])
 def test_threads_share_the_work_and_repeat_their_sums(monkeypatch, layout):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    case = convolution_case(layout, 2, (29, 23), 37)
+    case = convolution_case(layout, 3, (29, 27), 21)
     case.check(results := case.run("cpu"))
     torch.testing.assert_close(case.run("cpu"), results, rtol=0, atol=0)
 

@@ -140,8 +140,9 @@ def test_opcheck(name, form):
     torch.library.opcheck(torch.ops.fastcrop.norm, (*tensors, *options), atol=1e-2, rtol=1e-2)
 
 
-def test_the_default_on_a_cpu_is_the_kernel(monkeypatch):
+def test_the_default_on_a_cpu_is_the_kernel_for_a_large_tensor(monkeypatch):
     calls, run = [], backends.run
     monkeypatch.setattr(backends, "run", lambda *arguments: calls.append(arguments[0]) or run(*arguments))
-    norm(torch.randn(2, 8, requires_grad=True)).sum().backward()
+    for rows in 2, 2**13:
+        norm(torch.randn(rows, 64, requires_grad=True)).sum().backward()
     assert (calls, backends.in_use(torch.device("cpu"), torch.float32)) == (["forward", "backward"], "cpu")

@@ -38,10 +38,9 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, y: Tenso
 def backward(x: Tensor, dy: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, dx: Tensor) -> Tensor:
     wide = _in_float32(dx)
     problem = _describe(x, weight, bias, silu, wide)
-    sums = wide.new_zeros(problem["workers"], weight.numel() // len(weight) + 1, len(weight))
+    sums = wide.new_zeros(problem["workers"], weight.numel() + len(weight))
     dz = torch.empty_like(wide) if silu and problem["channels_last"] else None
     maps = {"dy": laid_out_like(wide, dy).float(), "dz": dz, "dx": wide}
     call_cpu("depthwise_convolution", Problem, **problem, **maps, d_parameters=sums)
     dx.copy_(wide)
-    by_tap = sums.sum(0)
-    return torch.cat([by_tap[:-1].T.flatten(), by_tap[-1]])
+    return sums.sum(0)

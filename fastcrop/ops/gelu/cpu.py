@@ -26,6 +26,6 @@ def forward(x: Tensor, bias: Tensor) -> Tensor:
 
 def backward(x: Tensor, dy: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     problem = _describe(x, dy=dy, bias=bias)
-    dx, sums = empty_floats(x), x.new_zeros(problem["workers"], x.shape[-1])
+    dx, sums = empty_floats(x), x.new_empty(problem["workers"], x.shape[-1])
     call_cpu("gelu_backward", Problem, **problem, dx=dx, d_bias=sums)
     return dx, sums.sum(0)

@@ -14,8 +14,8 @@ from fastcrop.ops.registration import register_operator
 backends = Backends("bias_gelu", cpu="fastcrop.ops.gelu.cpu", reference="fastcrop.ops.gelu.reference")
 
 
-def has_gelu_kernel(x: Tensor, backend: str | None = None) -> bool:
-    plain = takes_plain_form(x, backend) or requested_backend(backend) == "triton"
+def has_gelu_kernel(x: Tensor, backend: str | None, least: int = 0) -> bool:
+    plain = takes_plain_form(x, backend, least) or requested_backend(backend) == "triton"
     return not plain and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 

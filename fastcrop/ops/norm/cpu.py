@@ -40,6 +40,6 @@ def backward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     problem = _describe(x, gate, dy=dy, d_sum=d_sum, scale=scale, weight=weight, bias=bias)
     dtypes = {"dx": x_dtype, "d_residual": residual_dtype, "d_gate": None if gate is None else gate.dtype}
     grads = {name: empty_floats(x) for name, dtype in dtypes.items() if dtype}
-    sums = grads["dx"].new_zeros(problem["workers"], 2, x.shape[-1])
+    sums = grads["dx"].new_empty(problem["workers"], 2, x.shape[-1])
     call_cpu("norm_backward", Problem, **problem, eps=eps, rms=rms, silu=silu, **grads, d_parameters=sums)
     return sums.sum(0), *(dense(grads[name], dtype) if dtype else None for name, dtype in dtypes.items())

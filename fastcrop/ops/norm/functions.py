@@ -11,6 +11,7 @@ from fastcrop.ops.norm.reference import plain_form
 from fastcrop.ops.plain_form import autocast_dtype, takes_plain_form
 
 WIDEST = 4096  # of the rows that a GPU's registers hold
+LEAST_ON_CPU = 2**19  # numbers; below it PyTorch's own operators take less time than the call
 
 
 def add_norm(
@@ -90,7 +91,7 @@ def add_branch(
 
 def _run(x: Tensor, *arguments: Any, backend: str | None) -> tuple[Tensor, Tensor]:
     check_arguments(x, *arguments, backend)
-    if takes_plain_form(x, backend) or x.shape[-1] > WIDEST:
+    if takes_plain_form(x, backend, LEAST_ON_CPU) or x.shape[-1] > WIDEST:
         check_scale(arguments[1])
         return plain_form(x, *arguments)
     return operator(x, *arguments, backend)

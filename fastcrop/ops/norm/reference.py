@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.ops.autocast import dense
+from fastcrop.ops.autocast import cast, dense
 from fastcrop.ops.plain_form import widened
 from fastcrop.reference.norm import norm, residual_sum
 
@@ -16,8 +16,8 @@ def plain_form(x: Tensor, *arguments: Any) -> tuple[Any, Tensor]:
     residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype = arguments
     x = x.sum(0) if merge else x
     if sum_dtype:
-        x = residual_sum(*widened(x, residual, scale)).to(sum_dtype)
-    return norm(*widened(x, weight, bias, gate), eps, rms, silu).to(dtype) if dtype else None, x
+        x = cast(residual_sum(*widened(x, residual, scale)), sum_dtype)
+    return cast(norm(*widened(x, weight, bias, gate), eps, rms, silu), dtype) if dtype else None, x
 
 
 def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
