@@ -1,4 +1,4 @@
-"""The real tuned kernels as a user meets them: in a model, behind the self-check, and in `fastcrop doctor`."""
+"""The real tuned kernels as a user meets them: in a model, behind the self-check, and in doctor."""
 
 import re
 from functools import partial
