@@ -50,25 +50,37 @@ class Gradients:
         )
 
     def allocate(self, scan: Scan) -> Partials:
-        du = scan.u.new_empty(self._sequences)
+        du = scan.u.new_empty(*self._sequences)
         dz = None if scan.z is None else torch.empty_like(du)
         return Partials(du, torch.empty_like(du), dz, *map(scan.A.new_empty, self._partials))
 
     def finish(self, scan: Scan, partials: Partials) -> Scan:
         du, d_delta, dz, d_coefficients, d_parameters = partials
-        dB = du.new_empty(self._coefficients)
+        dB = du.new_empty(*self._coefficients)
         dD = None if scan.D is None else torch.empty_like(scan.D)
         d_bias = None if scan.delta_bias is None else torch.empty_like(scan.delta_bias)
-        grads = Scan(du, d_delta, torch.empty_like(scan.A), dB, torch.empty_like(dB), dD, dz, d_bias)
-        self._sum(grads=grads, d_coefficients_ptr=d_coefficients, d_parameters_ptr=d_parameters)
-        return grads
+        dA, dC = torch.empty_like(scan.A), torch.empty_like(dB)
+        self._sum(
+            d_coefficients_ptr=d_coefficients,
+            d_parameters_ptr=d_parameters,
+            dA_ptr=dA,
+            dB_ptr=dB,
+            dC_ptr=dC,
+            dD_ptr=dD,
+            d_bias_ptr=d_bias,
+        )
+        return Scan(du, d_delta, dA, dB, dC, dD, dz, d_bias)
 
 
 @triton.jit(do_not_specialize=["coefficient_parts", "parameter_parts", "dim", "units"])
 def scan_sum(
-    grads: tl.tensor,
     d_coefficients_ptr: tl.tensor,
     d_parameters_ptr: tl.tensor,
+    dA_ptr: tl.tensor,
+    dB_ptr: tl.tensor,
+    dC_ptr: tl.tensor,
+    dD_ptr: tl.tensor,
+    d_bias_ptr: tl.tensor,
     coefficient_parts: tl.tensor,
     parameter_parts: tl.tensor,
     dim: tl.tensor,
@@ -81,7 +93,7 @@ def scan_sum(
     """The first programs take the parameters, whose sums are the longest, and the rest B and C."""
     program = tl.program_id(0) - tl.cdiv((N + 2) * dim, COLUMNS)
     if program < 0:
-        _sum_parameters(grads, d_parameters_ptr, parameter_parts, dim, N, ROWS, COLUMNS)
+        _sum_parameters(d_parameters_ptr, dA_ptr, dD_ptr, d_bias_ptr, parameter_parts, dim, N, ROWS, COLUMNS)
     else:
         size = units.to(tl.int64) * (ALIGN * N)
         blocks = tl.cdiv(size, _BLOCK).to(tl.int32)
@@ -93,14 +105,16 @@ def scan_sum(
             dB += tl.load(partials, i < size)
             dC += tl.load(partials + size, i < size)
             partials += 2 * size
-        tl.store(grads.B + (group * size + i), dB, i < size)
-        tl.store(grads.C + (group * size + i), dC, i < size)
+        tl.store(dB_ptr + (group * size + i), dB, i < size)
+        tl.store(dC_ptr + (group * size + i), dC, i < size)
 
 
 @triton.jit
 def _sum_parameters(
-    grads: tl.tensor,
     partials: tl.tensor,
+    dA_ptr: tl.tensor,
+    dD_ptr: tl.tensor,
+    d_bias_ptr: tl.tensor,
     parts: tl.tensor,
     dim: tl.tensor,
     N: tl.constexpr,
@@ -116,8 +130,8 @@ def _sum_parameters(
             partials + (part.to(tl.int64) * size + column), (part < parts) & (column < size), 0.0
         )
     total, n, channel = tl.sum(totals, 0, keep_dims=True), column // dim, column % dim
-    tl.store(grads.A + (channel * N + n), total, n < N)
-    if grads.D is not None:
-        tl.store(grads.D + channel, total, n == N)
-    if grads.delta_bias is not None:
-        tl.store(grads.delta_bias + channel, total, n == N + 1)
+    tl.store(dA_ptr + (channel * N + n), total, n < N)
+    if dD_ptr is not None:
+        tl.store(dD_ptr + channel, total, n == N)
+    if d_bias_ptr is not None:
+        tl.store(d_bias_ptr + channel, total, n == N + 1)

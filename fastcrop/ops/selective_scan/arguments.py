@@ -75,8 +75,16 @@ def along_length(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def for_backend(scan: Scan) -> Scan:
     u, delta, A, B, C, D, z, delta_bias = scan
     dtype, wide = u.dtype, state_dtype(u)
-    if not (dtype == delta.dtype == B.dtype == C.dtype and (z is None or z.dtype == dtype)):
+    if not (dtype is delta.dtype is B.dtype is C.dtype and (z is None or z.dtype is dtype)):
         dtype = wide
+    elif (  # the usual case, which the calls below would take twice as long to leave alone
+        1 == u.stride()[2] == delta.stride()[2] == B.stride()[3] == C.stride()[3]
+        and (z is None or z.stride()[2] == 1)
+        and (A.dtype is wide and A.is_contiguous())
+        and (D is None or (D.dtype is wide and D.is_contiguous()))
+        and (delta_bias is None or (delta_bias.dtype is wide and delta_bias.is_contiguous()))
+    ):
+        return scan
     return Scan(
         along_length(u, dtype),
         along_length(delta, dtype),

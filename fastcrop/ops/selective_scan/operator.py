@@ -82,7 +82,7 @@ def selective_scan(
             y, last_state = reference_scan(*scan, delta_softplus)
         y = y.to(_output_dtype(u, fp32_output))
     else:
-        training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in scan)
+        training = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in scan])
         options = bool(delta_softplus), bool(fp32_output), backend, training and keeps_states(scan, backend)
         y, last_state, _ = _operator(*with_common_groups(scan), *options)
     return (y, last_state) if return_last_state else y
@@ -117,10 +117,10 @@ def _check_registered_form(*arguments: Any) -> None:
 
 def _empty_outputs(scan: Scan, fp32_output: bool, keep_states: bool) -> tuple[Tensor, Tensor, Tensor]:
     u, wide = scan.u, state_dtype(scan.u)
-    shape = u.shape
+    batch, dim, length = u.shape
     return (
-        u.new_empty(shape, dtype=wide) if fp32_output else u.new_empty(shape),
-        u.new_empty((shape[0], *scan.A.shape), dtype=wide),
+        u.new_empty(batch, dim, length, dtype=wide if fp32_output else u.dtype),
+        u.new_empty(batch, dim, scan.A.shape[1], dtype=wide),
         # Flat, or torch.export would fix whether there is one chunk or several.
         u.new_empty(checkpoints_size(scan, keep_states), dtype=wide),
     )
