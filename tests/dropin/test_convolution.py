@@ -90,6 +90,12 @@ def test_the_extension_on_packed_sequences():
     assert_matches(actual, inputs, dy, lambda **given: step_by_step(**given, seq_idx=SEQUENCES)[0])
 
 
+def test_initial_states_belong_to_the_first_packed_sequence():
+    inputs = tensors(initial_states=(2, 3, 3))
+    y = import_module("causal_conv1d").causal_conv1d_fn(**inputs, seq_idx=SEQUENCES, activation="silu")
+    torch.testing.assert_close(y, step_by_step(**inputs, seq_idx=SEQUENCES)[0])
+
+
 def test_cpp_functions_with_states_and_no_bias():
     module = import_module("causal_conv1d.cpp_functions")
     inputs, dy, final = tensors(initial_states=(2, 3, 3)), torch.randn(2, 3, 10), torch.empty(2, 3, 3)

@@ -58,7 +58,7 @@ def build(project, changes):
         changes.setitem(sys.modules, name, ModuleType(name))
     module = importlib.import_module(project.module)
     torch.manual_seed(0)
-    model = project.make(module).train()
+    model = project.make(module)
     with torch.no_grad():
         for parameter in model.parameters():  # some start at zero, and would hide the scan
             parameter.add_(0.02 * torch.randn_like(parameter))
@@ -90,7 +90,8 @@ def flop_count(model, inputs):
 
     takes_a_shape = hasattr(model, "flops") and inspect.signature(model.flops).parameters
     own = model.flops(tuple(inputs[0].shape[1:])) if takes_a_shape else None
-    count = FlopCountAnalysis(model.eval(), tuple(inputs))
+    model.eval()
+    count = FlopCountAnalysis(model, tuple(inputs))
     figures = (
         own,
         count.total(),

@@ -54,6 +54,17 @@ def test_each_function_is_one_node_with_the_originals_inputs():
         assert nodes(function, *inputs) == {(name, *(tuple(tensor.shape) for tensor in inputs)): 1}
 
 
+def test_the_extensions_add_no_node_to_a_callers_function():
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, A, B):
+            u = import_module("causal_conv1d_cuda").causal_conv1d_fwd(x, A, None, True)
+            return import_module("selective_scan_cuda").fwd(u, u @ torch.eye(5), A, B, B, None, x, None, True)[2]
+
+    u, _, B, _, A, *_ = scan_inputs(2, 6, 5, 3).values()
+    assert [kind for kind, *_ in nodes(lambda *given: Inner.apply(*given), u, A, B)] == ["Inner"]
+
+
 def test_the_block_is_a_product_and_one_node_even_with_a_counters_hooks():
     layer = fastcrop.nn.Mamba(8)
     for part in layer.children():

@@ -7,13 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcrop.nn.mamba.decoding import shift_in
-from fastcrop.nn.tracing import traced_as
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.checks import check_tensor
 from fastcrop.ops.convolution import causal_conv1d
 
 
-@traced_as("CausalConv1dFn")
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -37,19 +35,20 @@ def causal_conv1d_fn(
         seq_idx, activation = None, seq_idx
     if isinstance(initial_states, str):
         initial_states, activation = None, initial_states
-    if seq_idx is not None and (initial_states is not None or return_final_states):
-        raise ValueError("seq_idx cannot be combined with initial_states or return_final_states")
+    if seq_idx is not None and return_final_states:
+        raise ValueError("seq_idx cannot be combined with return_final_states")
     check_tensor("x", x, ("batch", "dim", "L"))
     check_tensor("weight", weight, (x.shape[1], "width"))
-    silu, history = _is_silu(activation), weight.shape[1] - 1
-    if seq_idx is not None:
-        return _packed(x, weight, bias, seq_idx, silu)
-    if initial_states is None:
-        y = _convolve(x, weight, bias, silu)
-    else:
-        check_tensor("initial_states", initial_states, (*x.shape[:2], history), device=x.device)
+    silu, history, (batch, dim, length) = _is_silu(activation), weight.shape[1] - 1, x.shape
+    if seq_idx is not None and seq_idx.shape != (batch, length):
+        raise ValueError(f"seq_idx must have shape {batch, length}, got {tuple(seq_idx.shape)}")
+    if initial_states is not None:
+        check_tensor("initial_states", initial_states, (batch, dim, history), device=x.device)
         x = torch.cat([initial_states.to(x.dtype), x], dim=2)
-        y = _convolve(x, weight, bias, silu)[:, :, history:]
+        if seq_idx is not None:  # they belong to the first sequence
+            seq_idx = torch.cat([seq_idx[:, :1].expand(-1, history), seq_idx], dim=1)
+    y = _convolve(x, weight, bias, silu) if seq_idx is None else _packed(x, weight, bias, seq_idx, silu)
+    y = y if initial_states is None else y[:, :, history:]
     if not return_final_states:
         return y
     final_states = F.pad(x, (history - x.shape[2], 0))  # a negative padding crops
@@ -101,8 +100,6 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Ten
 
 
 def _packed(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, silu: bool) -> Tensor:
-    if seq_idx.shape != (len(x), x.shape[2]):
-        raise ValueError(f"seq_idx must have shape {len(x), x.shape[2]}, got {tuple(seq_idx.shape)}")
     width, numbers = weight.shape[1], seq_idx[:, None]
     windows = F.pad(x.to(torch.promote_types(x.dtype, torch.float32)), (width - 1, 0)).unfold(2, width, 1)
     same = F.pad(numbers, (width - 1, 0), value=-1).unfold(2, width, 1) == numbers[..., None]
