@@ -84,7 +84,7 @@ def _check_parts(layer: nn.Module) -> None:
         raise NotEquivalent(f"it has no {', '.join(missing)}")
     projection = getattr(layer, projection_names(layer)[0])
     if isinstance(projection, Tensor) and projection.dim() == 3 and len(projection) != 4:
-        raise NotEquivalent(f"it has weights for {len(projection)} of the four scan directions")
+        raise NotEquivalent(f"its number of scan directions is {len(projection)}, not 4")
     if bypassed := bypassed_behaviour(layer):
         raise NotEquivalent(f"{bypassed}, which the fused form would skip")
     _, *others = inspect.signature(layer.forward).parameters.values()

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastcrop.dropin.imports.report import announce
-from fastcrop.nn.fusion import is_plain, is_plain_depthwise, normalise_in_float32
+from fastcrop.nn.fusion import is_plain, is_plain_depthwise, normalise_in_float32, scan_and_norm
 from fastcrop.ops.convolution import depthwise_conv2d
-from fastcrop.ops.norm import norm
 from fastcrop.ops.ss2d import ss2d
 
 PROJECTIONS = "x_proj_weight", "dt_projs_weight"
@@ -66,23 +65,14 @@ class Fused(nn.Module):
         if form.gate:
             x, z = x.chunk(2, dim=1 if form.channel_first else -1)
         x = _to_last(self._through("in_rank", self._convolve(x if form.channel_first else _to_first(x))))
-        y = ss2d(x, *_core_parameters(self))
-        layer: Any = getattr(self, "out_norm", None)
-        if form.layer_norm and is_plain(layer, type(layer)):
+        core, layer = _core_parameters(self), getattr(self, "out_norm", None)
+        if form.layer_norm and layer is not None and is_plain(layer, type(layer)):
             gate = None
             if z is not None and self._gate_follows_norm(form):
                 gate, z = _to_last(z) if form.channel_first else z, None
-            y = norm(
-                y,
-                layer.weight,
-                layer.bias,
-                gate=gate,
-                silu=form.gate != "linear",
-                eps=layer.eps,
-                dtype=x.dtype,
-            )
+            y = scan_and_norm(x, core, layer, gate, silu=form.gate != "linear")
         else:
-            y = self._normalise(y, x.dtype, form.norm_channel_first)
+            y = self._normalise(ss2d(x, *core), x.dtype, form.norm_channel_first)
         y = self._through("out_rank", y)
         y = self._through("out_act", _to_first(y) if form.channel_first else y)
         if z is not None:

@@ -18,6 +18,6 @@ def test_a_peer_gets_our_weights_and_input(monkeypatch):
 
 @pytest.mark.parametrize("peer", ["mambapy", "transformers"])
 def test_the_peers_do_the_same_work(peer):
-    pytest.importorskip(peer, reason=f"needs the peer {peer}")
+    pytest.importorskip(peer, reason=f"needs {peer} on PYTHONPATH")
     case = mamba.case((2, 9, 8), SETTINGS)
     assert relative_error(case.peers[peer].work(), case.ours.work()) < 1e-5

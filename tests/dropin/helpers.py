@@ -24,3 +24,12 @@ def operators(function, *args):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*args)
     return {event.name for event in profile.events() if event.name.startswith("fastcrop::")}
+
+
+def results(layer, x):
+    """The output and every gradient, with the same dropout each time."""
+    leaves = {"x": x.clone().requires_grad_(), **dict(layer.named_parameters())}
+    torch.manual_seed(1)
+    output = layer(leaves["x"])
+    grads = torch.autograd.grad(output, list(leaves.values()), torch.randn(output.shape).to(output))
+    return {"output": output, **dict(zip(leaves, grads, strict=True))}

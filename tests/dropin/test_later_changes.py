@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fastcrop
-from tests.dropin.helpers import operators
+from tests.dropin.helpers import operators, results
 from tests.dropin.layers import SS2D, Adapter, LinearProjections
-from tests.dropin.test_patch import results
 from tests.numerics import TOLERANCE, assert_all_close
 
 

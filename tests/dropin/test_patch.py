@@ -9,18 +9,9 @@ from torch import nn
 
 import fastcrop
 from fastcrop.dropin.vmamba import cross_scan_fn
-from tests.dropin.helpers import operators
+from tests.dropin.helpers import operators, results
 from tests.dropin.layers import SS2D, LinearProjections, LowRank, Ungated
 from tests.numerics import TOLERANCE, assert_all_close, relative_error
-
-
-def results(layer, x):
-    """The output and every gradient, with the same dropout each time."""
-    leaves = {"x": x.clone().requires_grad_(), **dict(layer.named_parameters())}
-    torch.manual_seed(1)
-    output = layer(leaves["x"])
-    grads = torch.autograd.grad(output, list(leaves.values()), torch.randn(output.shape).to(output))
-    return {"output": output, **dict(zip(leaves, grads, strict=True))}
 
 
 @pytest.fixture(params=[SS2D, Ungated, LowRank, LinearProjections])
@@ -217,7 +208,7 @@ class OneDirection(SS2D):
         (KeepsFeatures, "sets features"),
         (Ramped, "would not use its ramp"),
         (Conditioned, "needs more than the map: condition"),
-        (OneDirection, "weights for 1 of the four scan directions"),
+        (OneDirection, "number of scan directions is 1, not 4"),
         (lambda: SS2D().to("meta"), "meta device"),
         (lambda: type("SS2D", (nn.Module,), {})(), "has no x_proj_weight"),
     ],

@@ -37,7 +37,7 @@ def belongs_to_a_project(module):
 def inside(*folders):
     """As if Python had started in the first folder, with the others installed."""
     if missing := [folder for folder in folders if not (ROOT / folder).is_dir()]:
-        pytest.skip(f"needs the peer {missing[0]} in FASTCROP_TEST_PROJECTS")
+        pytest.skip(f"needs {missing[0]} in FASTCROP_TEST_PROJECTS, and its requirements on PYTHONPATH")
     with pytest.MonkeyPatch.context() as changes:
         for folder in reversed(folders):
             changes.syspath_prepend(ROOT / folder)
@@ -178,7 +178,7 @@ def test_spatial_mambas_evaluation_agrees_with_its_training():
 
 
 def test_transformers_mamba(monkeypatch):
-    transformers = pytest.importorskip("transformers", reason="needs the peer transformers")
+    transformers = pytest.importorskip("transformers", reason="needs transformers on PYTHONPATH")
     name, tokens, outcomes = "transformers.models.mamba.modeling_mamba", torch.randint(50, (2, 9)), []
     mask = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
     for finders in sys.meta_path, sys.meta_path[1:]:  # with fastcrop, and without

@@ -59,7 +59,9 @@ def test_the_extensions_add_no_node_to_a_callers_function():
         @staticmethod
         def forward(ctx, x, A, B):
             u = import_module("causal_conv1d_cuda").causal_conv1d_fwd(x, A, None, True)
-            return import_module("selective_scan_cuda").fwd(u, u @ torch.eye(5), A, B, B, None, x, None, True)[2]
+            return import_module("selective_scan_cuda").fwd(
+                u, u @ torch.eye(5), A, B, B, None, x, None, True
+            )[2]
 
     u, _, B, _, A, *_ = scan_inputs(2, 6, 5, 3).values()
     assert [kind for kind, *_ in nodes(lambda *given: Inner.apply(*given), u, A, B)] == ["Inner"]

@@ -10,8 +10,9 @@ from torch.nn.utils import prune
 from fastcrop.dropin.stand_ins.fork_functions import bimamba_inner_fn, mamba_inner_fn_no_out_proj
 from fastcrop.nn import Mamba
 from fastcrop.nn.mamba import InferenceParams, mamba_inner_fn
+from fastcrop.nn.mamba.decoding import selective_state_update
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
-from fastcrop.testing import exact_results
+from fastcrop.testing import exact_results, scan_inputs
 from tests.dropin.layers import Adapter
 from tests.numerics import TOLERANCE, assert_all_close, output_and_gradients, relative_error
 
@@ -107,6 +108,18 @@ def test_decoding_continues_a_prompt(prompt):
     states = layer.allocate_inference_cache(2, 9)
     steps = [layer.step(token, *states)[0] for token in x.split(1, dim=1)]
     assert relative_error(torch.cat(steps, dim=1), layer(x)) < TOLERANCE[torch.float32]
+
+
+def test_a_state_update_by_heads_is_a_step_of_the_grouped_scan():
+    inputs, state = scan_inputs(2, 12, 3, 5, 2, gated=True), torch.zeros(2, 4, 3, 5)
+    expected = reference_scan(**inputs, delta_softplus=True)
+    A, D, bias = (inputs[name].unflatten(0, (4, 3)) for name in ("A", "D", "delta_bias"))
+    for step in range(3):
+        u, delta, z = (inputs[name][..., step].unflatten(1, (4, 3)) for name in ("u", "delta", "z"))
+        y = selective_state_update(
+            state, u, delta, A, inputs["B"][..., step], inputs["C"][..., step], D, z, bias, True
+        )
+    torch.testing.assert_close((y.flatten(1), state.flatten(1, 2)), (expected[0][..., -1], expected[1]))
 
 
 @pytest.mark.parametrize("part", ["in_proj", "conv1d", "x_proj", "dt_proj", "out_proj"])

@@ -41,7 +41,9 @@ EXTENSIONS: dict[str, Contents] = {
 
 _SCANS = _named(mamba_ssm.selective_scan_fn, mamba_ssm.mamba_inner_fn)
 # Marked here, since the extension calls this function too, and must add no node to a trace.
-_CONVOLUTIONS = _named(traced_as("CausalConv1dFn")(convolution.causal_conv1d_fn), convolution.causal_conv1d_update)
+_CONVOLUTIONS = _named(
+    traced_as("CausalConv1dFn")(convolution.causal_conv1d_fn), convolution.causal_conv1d_update
+)
 _OLD_NORMS = _named(layernorm.RMSNorm, layernorm.layer_norm_fn, layernorm.rms_norm_fn)
 
 # The Python modules, each after its package. The versions are the last without Mamba-2, and the first

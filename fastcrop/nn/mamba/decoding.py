@@ -51,19 +51,24 @@ def selective_state_update(
 ) -> Tensor:
     """One step of `fastcrop.selective_scan`, which updates the (batch, dim, N) state in place.
 
-    x, dt and z are (batch, dim), and B and C are (batch, N).
+    x, dt and z are (batch, dim), and B and C are (batch, N). As in mamba_ssm, a size for heads may come
+    before dim in every argument; B and C are then (batch, groups, N), each group serving a run of heads.
     """
-    check_tensor("x", x, ("batch", "dim"))
-    check_tensor("A", A, (x.shape[1], "N"), device=x.device)
-    check_tensor("state", state, (len(x), *A.shape), device=x.device)
+    check_tensor("state", state, (*x.shape, "N"), device=x.device)
+    check_tensor("A", A, state.shape[1:], device=x.device)
     check_tensor("dt", dt, x.shape, device=x.device)
-    for name, tensor in ("B", B), ("C", C):
-        check_tensor(name, tensor, (len(x), A.shape[1]), device=x.device)
+
+    def for_each_channel(name: str, rows: Tensor) -> Tensor:
+        check_tensor(name, rows, (len(x), *["groups"] * (x.dim() - 2), A.shape[-1]), device=x.device)
+        return (rows if x.dim() == 2 else rows.repeat_interleave(x.shape[1] // rows.shape[1], 1)).unsqueeze(
+            -2
+        )
+
     dt = dt.to(torch.promote_types(x.dtype, torch.float32))
     dt = dt if dt_bias is None else dt + dt_bias
     dt = F.softplus(dt) if dt_softplus else dt
-    h = torch.exp(dt[:, :, None] * A) * state + (dt * x)[:, :, None] * B[:, None]
+    h = torch.exp(dt[..., None] * A) * state + (dt * x)[..., None] * for_each_channel("B", B)
     state.copy_(h.detach())
-    y = (h * C[:, None]).sum(2)
+    y = (h * for_each_channel("C", C)).sum(-1)
     y = y if D is None else y + D * x
     return (y if z is None else y * F.silu(z)).to(x.dtype)
