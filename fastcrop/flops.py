@@ -60,7 +60,7 @@ def _depthwise_conv_backward(x: Shape, dy: Shape, weight: Shape, *_: Any, **__: 
     return 2 * depthwise_conv(x, weight)
 
 
-def _ss2d_backward(dy: Shape, projection: Shape, inputs: Sequence[Shape], *_: Any, **__: Any) -> int:
+def _ss2d_backward(dy: Shape, kept: Sequence[Shape], inputs: Sequence[Shape], *_: Any, **__: Any) -> int:
     return 2 * ss2d(*inputs)
 
 

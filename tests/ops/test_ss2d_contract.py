@@ -20,9 +20,9 @@ def test_opcheck(dtype, backend, device):
 @pytest.mark.parametrize("shape", [(1, 2, 1, 16, 2, 1), (0, 2, 2, 3, 1, 1)], ids=str)
 def test_opcheck_of_backward(shape, backend, device):
     inputs = list(ss2d_inputs(*shape, device=device).values())
-    y, projection, _ = torch.ops.fastcrop.ss2d(*inputs, backend)
+    y, *kept = torch.ops.fastcrop.ss2d(*inputs, backend)
     results = torch.library.opcheck(
-        torch.ops.fastcrop.ss2d_backward.default, (y, projection, inputs, backend)
+        torch.ops.fastcrop.ss2d_backward.default, (y, kept, inputs, backend)
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -126,6 +126,6 @@ def test_the_registered_operators_check_their_arguments_too():
     x, *parameters = ss2d_inputs(2, 2, 2, 4, 2, 1).values()
     with pytest.raises(ValueError, match=r"^Ds must"):
         torch.ops.fastcrop.ss2d(x, *parameters[:-1], parameters[-1][1:], None)
-    y, projection, _ = torch.ops.fastcrop.ss2d(x, *parameters, None)
+    y, *kept = torch.ops.fastcrop.ss2d(x, *parameters, None)
     with pytest.raises(ValueError, match=r"^dy must"):
-        torch.ops.fastcrop.ss2d_backward(y[:1], projection, [x, *parameters], None)
+        torch.ops.fastcrop.ss2d_backward(y[:1], kept, [x, *parameters], None)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastcrop.triton_kernels.choice import planned
 from fastcrop.triton_kernels.common import aligned
 from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES
-from fastcrop.triton_kernels.ss2d.arguments import Inputs, Plan, Shape
+from fastcrop.triton_kernels.ss2d.arguments import Kept, Plan, Shape
 from fastcrop.triton_kernels.ss2d.job import Job, shape_of
 from fastcrop.triton_kernels.tuned import many_states
 from fastcrop.triton_kernels.tuned.one_state import ss2d as one_state
@@ -34,17 +34,10 @@ def _job_for(x: Tensor, parameters: Sequence[Tensor]) -> Job:
 
 def forward(
     x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], training: bool, merge: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Kept]:
     return _job_for(x, parameters).forward(aligned(x), x_proj_weight, parameters, training, merge)
 
 
-def backward(
-    x: Tensor,
-    x_proj_weight: Tensor,
-    parameters: Sequence[Tensor],
-    projection: Tensor,
-    states: Tensor | None,
-    dy: Tensor,
-) -> list[Tensor]:
-    inputs = Inputs(aligned(x), aligned(projection), *parameters)
-    return _job_for(x, parameters).backward(inputs, x_proj_weight, aligned(dy), states)
+def backward(x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], kept: Kept, dy: Tensor) -> list[Tensor]:
+    kept = Kept(aligned(kept.projection), kept.matrix, kept.states)
+    return _job_for(x, parameters).backward(aligned(x), x_proj_weight, parameters, kept, aligned(dy))

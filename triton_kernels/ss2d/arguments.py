@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-TUNED_STATES = (1, 4, 8, 16)
 
 
 class Shape(NamedTuple):
@@ -27,6 +26,14 @@ class Inputs(NamedTuple):
     dt_bias: Any
     A_logs: Any
     Ds: Any
+
+
+class Kept(NamedTuple):
+    """What forward keeps for backward."""
+
+    projection: Tensor
+    matrix: Tensor  # (4 P, D): x_proj_weight, padded and in x's dtype
+    states: Tensor  # `kept_states` numbers in fp32, in an order of the family's own; or none
 
 
 class Plan(Protocol):

@@ -17,6 +17,7 @@ from fastcrop.triton_kernels.common import ceil_div
 from fastcrop.triton_kernels.launcher import Launch
 from fastcrop.triton_kernels.ss2d.arguments import (
     Inputs,
+    Kept,
     Plan,
     Shape,
     kept_states,
@@ -46,7 +47,7 @@ class Job:
 
     def forward(
         self, x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], training: bool, merge: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Kept]:
         batch, H, W, D, _, _, P = self.shape
         matrix = x.new_empty((4 * P, D))
         self.pack(weight_ptr=x_proj_weight, matrix_ptr=matrix)
@@ -54,32 +55,30 @@ class Job:
         states = inputs.Ds.new_empty(self.states if training and self.tuned else 0)
         if self.tuned is None:
             y = self.portable.forward(inputs)
-            return y if merge else y[None], inputs.projection, states
+            return y if merge else y[None], Kept(inputs.projection, matrix, states)
         y = planes = x.new_empty((4, batch, H, W, D), dtype=self.planes_dtype)
         self.tuned.forward(inputs, planes, states)
         if merge:
             y = planes.new_empty((batch, H, W, D))
             self.merge(parts_ptr=planes, total_ptr=y)
-        return y, inputs.projection, states
+        return y, Kept(inputs.projection, matrix, states)
 
-    def backward(
-        self, inputs: Inputs, x_proj_weight: Tensor, dy: Tensor, states: Tensor | None
-    ) -> list[Tensor]:
-        x, (_, _, _, D, R, N, P) = inputs.x, self.shape
-        if self.tuned and states is not None:
-            planes, parts, *sums = self.tuned.backward(inputs, dy, states)
+    def backward(self, x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], kept: Kept, dy: Tensor) -> list[Tensor]:
+        inputs, (_, _, _, D, R, N, P) = Inputs(x, kept.projection, *parameters), self.shape
+        if self.tuned and kept.states.numel():
+            planes, parts, *sums = self.tuned.backward(inputs, dy, kept.states)
         else:
             planes, parts, *sums = self.portable.backward(inputs, dy)
         d_projection = x.new_empty((self.pixels, 4 * P))
         _summing(parts.shape[0], self.pixels * 4, P, R + 2 * N)(parts_ptr=parts, total_ptr=d_projection)
         del parts  # lowers the peak
         partials = planes, torch.mm(d_projection.T, x.view(-1, D)), *sums
-        gradients = tuple(map(torch.empty_like, (x, x_proj_weight, *inputs[2:])))
+        gradients = tuple(map(torch.empty_like, (x, x_proj_weight, *parameters)))
         _finishing(self.shape, self.dtype, planes.shape[0], *[partial.shape[0] for partial in sums])(
             partials=partials,
             gradients=gradients,
             d_projection_ptr=d_projection,
-            x_proj_weight_ptr=x_proj_weight,
+            matrix_ptr=kept.matrix,
         )
         return list(gradients)
 
@@ -99,7 +98,7 @@ def _summing(parts: int, rows: int, width: int, used: int) -> Launch:
 
 
 @lru_cache(1024)
-def _finishing(shape: Shape, dtype: torch.dtype, *parts: int) -> Launch:
+def _finishing(shape: Shape, dtype: torch.dtype, planes: int, *parts: int) -> Launch:
     batch, H, W, D, R, N, P = shape
     block_pixels, block = 64 if dtype == torch.float32 else 128, 32 if D % 64 else 64
     tiles = ceil_div(batch * H * W, block_pixels) * ceil_div(D, block)
@@ -107,7 +106,8 @@ def _finishing(shape: Shape, dtype: torch.dtype, *parts: int) -> Launch:
         ss2d_finish,
         (ceil_div(4 * (R + 2 * N) * D, CHUNK.value) + tiles,),
         pixels=batch * H * W,
-        **dict(zip(["x_parts", "weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
+        **dict(zip(["weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
+        PLANES=planes,
         D=D,
         R=R,
         N=N,
@@ -125,6 +125,6 @@ def run_plan(plan: Plan, arguments: Mapping[str, Tensor], dy: Tensor) -> dict[st
     """The output and each gradient by name, from one tuned plan and without autograd: for self-checks."""
     x, x_proj_weight, *parameters = arguments.values()
     job = Job(shape_of(x.shape, parameters[0].shape[2], parameters[2].shape[1], x.dtype), x.dtype, plan)
-    y, projection, states = job.forward(x, x_proj_weight, parameters, training=True, merge=True)
-    gradients = job.backward(Inputs(x, projection, *parameters), x_proj_weight, dy.to(y), states)
+    y, kept = job.forward(x, x_proj_weight, parameters, training=True, merge=True)
+    gradients = job.backward(x, x_proj_weight, parameters, kept, dy.to(y))
     return {"output": y, **dict(zip(arguments, gradients, strict=True))}

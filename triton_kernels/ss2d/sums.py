@@ -5,6 +5,7 @@ Partial sums are added in a fixed order, so unlike atomics they repeat bit for b
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from fastcrop.triton_kernels.common import dot, steps
 
@@ -56,18 +57,18 @@ def _sum_parts(
     return total
 
 
-@triton.jit(do_not_specialize=["pixels", "x_parts", "weight_parts", "bias_parts", "A_parts", "D_parts"])
+@triton.jit(do_not_specialize=["pixels", "weight_parts", "bias_parts", "A_parts", "D_parts"])
 def ss2d_finish(
     partials: tl.tuple,
     gradients: tl.tuple,
     d_projection_ptr: tl.tensor,
-    x_proj_weight_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
     pixels: tl.tensor,
-    x_parts: tl.tensor,
     weight_parts: tl.tensor,
     bias_parts: tl.tensor,
     A_parts: tl.tensor,
     D_parts: tl.tensor,
+    PLANES: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
     N: tl.constexpr,
@@ -104,15 +105,22 @@ def ss2d_finish(
         dx = tl.zeros((BLOCK_PIXELS, BLOCK_D), tl.float32)
         for start in tl.range(0, 4 * P, 32, num_stages=2):
             k = start + tl.arange(0, 32)
+            real_k = (k < 4 * P) | (P % 8 == 0)
             rows = d_projection_ptr + first * (4 * P) + pixel * (4 * P) + k[None, :]
-            d_projection = tl.load(rows, real_pixel & (k[None, :] < 4 * P), 0.0)
-            real_row = ((k % P < USED) & (k < 4 * P))[:, None]
-            weights = x_proj_weight_ptr + (k // P * USED + k % P)[:, None] * D + channel
-            dx = dot(d_projection, tl.load(weights, real_row & real_channel, 0.0).to(d_projection.dtype), dx)
+            matrix = tl.load(matrix_ptr + k[:, None] * D + channel, real_k[:, None] & real_channel, 0.0)
+            dx = _product(tl.load(rows, real_pixel & real_k[None, :], 0.0), matrix, dx)
 
         offsets, real = pixel * D + channel, real_pixel & real_channel
-        planes = _sum_parts(partials[0] + first * D, offsets, real, pixels.to(tl.int64) * D, x_parts, 1)
+        planes = _sum_parts(partials[0] + first * D, offsets, real, pixels.to(tl.int64) * D, PLANES, 3)
         tl.store(gradients[0] + first * D + offsets, planes + dx, real)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if a.dtype.is_fp32() and cuda_capability_geq(8, 0):  # errs by 3e-6, at half the cost of three TF32 products
+        return tl.dot(a, b, total, input_precision="bf16x3")
+    else:
+        return dot(a, b, total)
 
 
 @triton.jit

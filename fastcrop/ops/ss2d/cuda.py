@@ -30,8 +30,9 @@ def _describe(
     """The fields that both passes need."""
     batch, height, width, channels = x.shape
     wanted = native.multiprocessors(x.device) * _WARPS_WANTED // (4 * batch * -(-channels // WARP))
+    A = -A_logs.exp().clamp(max=1e30).view(4, channels, -1)  # infinity would make a NaN of a decay of zero
     return dict(
-        segments=cut(4 * batch, height * width, RUN, wanted, -A_logs.exp().view(4, channels, -1), tables),
+        segments=cut(4 * batch, height * width, RUN, wanted, A, tables),
         height=height,
         width=width,
         pixels=height * width,

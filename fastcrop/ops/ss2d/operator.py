@@ -2,11 +2,11 @@
 
 A backend gets contiguous tensors, with `parameters` (dt_weight, dt_bias, A_logs and Ds) in at least fp32:
 
-    forward(x, x_proj_weight, parameters, training, merge) returns y, the projection and some states. Unless
+    forward(x, x_proj_weight, parameters, training, merge) returns y and what it keeps for backward. Unless
         asked to merge, y has a first dimension of planes, which add up to the output.
-    backward(x, x_proj_weight, parameters, projection, states, dy) returns the six gradients.
+    backward(x, x_proj_weight, parameters, kept, dy) returns the six gradients.
 
-Only Triton's tuned kernels keep states, in training. Backward may get None instead, and then recomputes.
+`Kept` describes the rest. Only Triton's tuned kernels keep states; without them, backward recomputes.
 """
 
 from typing import Any
@@ -16,10 +16,11 @@ from torch import Tensor
 
 from fastcrop.ops.autocast import dense, follow_autocast
 from fastcrop.ops.backends import Backends, check_backend, requested_backend
-from fastcrop.ops.checks import check_states, check_tensor
+from fastcrop.ops.checks import are_tensors, check_states, check_tensor, once_per_signature
 from fastcrop.ops.registration import register_operator
+from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES
 from fastcrop.triton_kernels.ss2d.arguments import (
-    TUNED_STATES,
+    Kept,
     Shape,
     kept_states,
     output_dtype,
@@ -76,7 +77,7 @@ def ss2d_planes(x: Tensor, *parameters: Tensor, backend: str | None = None) -> T
 
 def _call(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None, merge: bool) -> Tensor:
     check_tensor("x", x)
-    if not all(isinstance(parameter, Tensor) for parameter in parameters):
+    if not are_tensors(*parameters):
         _check_arguments(x, *parameters)  # otherwise left to the operator, where exported graphs start
     check_backend(backend)
     x = follow_autocast(x).contiguous()
@@ -85,15 +86,16 @@ def _call(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None, merge:
 
 def _states_to_keep(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None) -> str:
     """A compiled graph fixes its shapes before the kernels are chosen, so it reserves room for states."""
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters))):
+    if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in (x, *parameters)])):
         return "none"
     if not torch.compiler.is_compiling():
         return "any"
     on_triton = (requested_backend(backend) or ("triton" if x.is_cuda else None)) == "triton"
     A_logs = parameters[3]
-    return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in TUNED_STATES else "none"
+    return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in (1, *MANY_STATES) else "none"
 
 
+@once_per_signature
 def _check_arguments(
     x: Tensor, x_proj_weight: Tensor, dt_weight: Tensor, dt_bias: Tensor, A_logs: Tensor, Ds: Tensor
 ) -> None:
@@ -131,13 +133,14 @@ def _empty_outputs(
     _: str | None,
     keep: str = "none",
     merge: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tensors = x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds
     _check_arguments(*tensors)
     shape = _shape(*tensors)
     return (
         x.new_empty(x.shape if merge else (1, *x.shape), dtype=output_dtype(x.dtype)),
         x.new_empty((*x.shape[:3], 4, shape.P)),
+        x.new_empty((4 * shape.P, shape.D)),
         x.new_empty(kept_states(shape, x.dtype) if keep == "reserved" else 0, dtype=torch.float32),
     )
 
@@ -153,58 +156,54 @@ def _forward(
     backend: str | None,
     keep: str = "none",
     merge: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tensors = x, x_proj_weight, dt_weight, dt_bias, A_logs, Ds
     _check_arguments(*tensors)
     if x.numel() == 0:
-        y, projection, states = _empty_outputs(*tensors, backend, keep, merge)
-        return y, projection.zero_(), states
+        y, projection, matrix, states = _empty_outputs(*tensors, backend, keep, merge)
+        return y, projection.zero_(), matrix.zero_(), states
     parameters = _widened(x, dt_weight, dt_bias, A_logs, Ds)
-    y, projection, states = backends.run(
+    y, (projection, matrix, states) = backends.run(
         "forward", backend, x.contiguous(), x_proj_weight.contiguous(), parameters, keep != "none", merge
     )
     if keep == "reserved" and not states.numel():
         # Backward makes the same choice of kernels. If it were forced to another, the result must not pass.
         states = states.new_full((kept_states(_shape(*tensors), x.dtype),), torch.nan)
-    return y, projection, states
+    return y, projection, matrix, states
 
 
-def _empty_gradients(dy: Tensor, projection: Tensor, inputs: list[Tensor], *_: Any) -> list[Tensor]:
+def _empty_gradients(dy: Tensor, kept: list[Tensor], inputs: list[Tensor], *_: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
-def _check_backward(
-    dy: Tensor, projection: Tensor, inputs: list[Tensor], _: str | None, states: Tensor | None = None
-) -> None:
+def _check_backward(dy: Tensor, kept: list[Tensor], inputs: list[Tensor], _: str | None) -> None:
     _check_arguments(*inputs)
-    x, shape = inputs[0], _shape(*inputs)
+    x, shape, (projection, matrix, states) = inputs[0], _shape(*inputs), kept
     check_tensor("dy", dy, x.shape, device=x.device, dtype=output_dtype(x.dtype))
     check_tensor("projection", projection, (*x.shape[:3], 4, shape.P), device=x.device, dtype=x.dtype)
-    if states is not None and states.numel():
+    check_tensor("matrix", matrix, (4 * shape.P, shape.D), device=x.device, dtype=x.dtype)
+    if states.numel():
         check_tensor("states", states, (kept_states(shape, x.dtype),), device=x.device, dtype=torch.float32)
 
 
 @backends.through_cpu
-def _backward(
-    dy: Tensor, projection: Tensor, inputs: list[Tensor], backend: str | None, states: Tensor | None = None
-) -> list[Tensor]:
+def _backward(dy: Tensor, kept: list[Tensor], inputs: list[Tensor], backend: str | None) -> list[Tensor]:
     x, x_proj_weight, *parameters = inputs
     if x.numel() == 0:
-        return [grad.zero_() for grad in _empty_gradients(dy, projection, inputs)]
+        return [grad.zero_() for grad in _empty_gradients(dy, kept, inputs)]
     grads = backends.run(
         "backward",
         backend,
         x.contiguous(),
         x_proj_weight.contiguous(),
         _widened(x, *parameters),
-        projection.contiguous(),
-        states.contiguous() if states is not None and states.numel() else None,
+        Kept._make([tensor.contiguous() for tensor in kept]),
         dy.contiguous(),
     )
     return [dense(grad, tensor.dtype) for grad, tensor in zip(grads, inputs, strict=True)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.backend, ctx.options = inputs[6], len(inputs) - 6
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -212,11 +211,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    projection, states, *inputs = ctx.saved_tensors
     if dy is None:
-        return (None,) * (len(inputs) + ctx.options)
+        return (None,) * (6 + ctx.options)
+    saved = list(ctx.saved_tensors)
     dy = dy[0] if dy.dim() == 5 else dy  # planes share one gradient
-    return *_backward_operator(dy, projection, inputs, ctx.backend, states), *(None,) * ctx.options
+    return *_backward_operator(dy, saved[:3], saved[3:], ctx.backend), *(None,) * ctx.options
 
 
 _operator = register_operator("ss2d", _forward, _empty_outputs, _save, _differentiate)

@@ -13,25 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcrop.triton_kernels.ss2d.arguments import output_dtype, padded_width
+from fastcrop.triton_kernels.ss2d.arguments import Kept, output_dtype, padded_width
 
 
-def _matrix(x: Tensor, x_proj_weight: Tensor) -> Tensor:
-    matrix, width = x_proj_weight.to(x.dtype), x_proj_weight.shape[1]
-    if padding := padded_width(width, x.dtype) - width:
-        matrix = F.pad(matrix, (0, 0, 0, padding))
-    return matrix.flatten(0, 1)
-
-
-def after_projecting(scan: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+def after_projecting(scan: Callable[..., None]) -> Callable[..., tuple[Tensor, Kept]]:
     @wraps(scan)
     def forward(
         x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], _training: bool, merge: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        projection = F.linear(x, _matrix(x, x_proj_weight)).unflatten(3, (4, -1))
+    ) -> tuple[Tensor, Kept]:
+        padding = padded_width(x_proj_weight.shape[1], x.dtype) - x_proj_weight.shape[1]
+        matrix = F.pad(x_proj_weight.to(x.dtype), (0, 0, 0, padding)).flatten(0, 1)
+        projection = F.linear(x, matrix).unflatten(3, (4, -1))
         y = x.new_empty(x.shape, dtype=output_dtype(x.dtype))
         scan(x, projection, *parameters, y)
-        return y if merge else y[None], projection, x.new_empty(0, dtype=torch.float32)
+        return y if merge else y[None], Kept(projection, matrix, x.new_empty(0, dtype=torch.float32))
 
     return forward
 
@@ -39,16 +34,11 @@ def after_projecting(scan: Callable[..., None]) -> Callable[..., tuple[Tensor, T
 def through_projection(scan: Callable[..., tuple[Tensor, ...]]) -> Callable[..., list[Tensor]]:
     @wraps(scan)
     def backward(
-        x: Tensor,
-        x_proj_weight: Tensor,
-        parameters: Sequence[Tensor],
-        projection: Tensor,
-        _states: Tensor | None,
-        dy: Tensor,
+        x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], kept: Kept, dy: Tensor
     ) -> list[Tensor]:
-        dx, d_projection, *d_parameters = scan(x, projection, *parameters, dy)
+        dx, d_projection, *d_parameters = scan(x, kept.projection, *parameters, dy)
         d_projection = d_projection.flatten(0, 2).flatten(1)
-        dx.view(-1, x.shape[-1]).addmm_(d_projection, _matrix(x, x_proj_weight))
+        dx.view(-1, x.shape[-1]).addmm_(d_projection, kept.matrix)
         d_matrix = (d_projection.T @ x.flatten(0, 2)).unflatten(0, (4, -1))
         return [dx, d_matrix[:, : x_proj_weight.shape[1]], *d_parameters]
 

@@ -27,6 +27,7 @@ def backward(
     u, low_rank, dt, A, B, C = scan_arguments(
         *_widened(x, projection, dt_weight, A_logs), dt_weight, dt_bias, A_logs
     )
+    A = A.clamp(min=-1e30)  # infinity would make a NaN of a decay of zero
     dy = as_sequences([dy.to(u.dtype)] * 4)
     h = torch.stack([u.new_zeros(len(u), *A.shape), *states(u, dt, A, B)], dim=1)
 

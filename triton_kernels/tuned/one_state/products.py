@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from fastcrop.triton_kernels.tuned.one_state.strip import narrow, widen
+
 
 @gluon.constexpr_function
 def accumulator(rows: int, warps: int) -> gl.NVMMADistributedLayout:
@@ -37,13 +39,13 @@ def share(values: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def pieces(values: gl.tensor, DTYPE: gl.constexpr, FP32_COUNT: gl.constexpr) -> tuple:
-    if gl.float32 != DTYPE:
-        return (values.to(DTYPE),)
+    if not DTYPE.is_fp32():
+        return (narrow(values, DTYPE),)
     else:
         result = ()
         for _ in gl.static_range(FP32_COUNT):
-            result += (values.to(gl.bfloat16),)
-            values -= result[-1].to(gl.float32)
+            result += (narrow(values, gl.bfloat16),)
+            values -= widen(result[-1])
         return result
 
 

@@ -30,6 +30,7 @@ from fastcrop.triton_kernels.tuned.one_state.strip import (
     gradients,
     indices,
     join_channels,
+    narrow,
     split_channels,
     state_gradients,
     states,
@@ -216,9 +217,23 @@ def _read_tile(buffer: gl.shared_memory_descriptor, S: Sizes) -> gl.tensor:
     return _in_step_order(widen(buffer.permute((1, 0)).load(accumulator(S.CHANNELS, S.CHANNELS // 16))))
 
 
+@gluon.constexpr_function
+def _outgoing(steps: int, channels: int, dtype: gl.dtype) -> Any:
+    """How a tile waits to be read by rows. In 16 bits its steps stay neighbours, since before sm_90 only
+    reading can transpose. The swizzle keeps the writers and the readers clear of bank conflicts."""
+    if dtype == gl.float32:
+        return swizzled(channels, dtype)
+    across = [[8, 1], [16, 2], [32, 4], [16, 8], [32, 16], [0, 32]][: channels.bit_length() - 1]
+    return gl.SharedLinearLayout([[1 << bit, 0] for bit in range(steps.bit_length() - 1)] + across)
+
+
 @gluon.jit
-def _write_rows(rows: gl.tuple, buffer: gl.shared_memory_descriptor) -> None:
-    gl.store(rows[0], buffer.load(rows[0].type.layout), rows[1])
+def _write_tile(ptr: gl.tensor, tile: gl.tensor, pixels: gl.tensor, route: Route, S: Sizes) -> None:
+    DTYPE: gl.constexpr = ptr.dtype.element_ty
+    rows = narrow(_in_column_order(tile), DTYPE).permute(1, 0)
+    shared = gl.allocate_shared_memory(DTYPE, rows.shape, _outgoing(4 * S.RUN, S.CHANNELS, DTYPE), rows)
+    pointers, mask = _map_rows(ptr, pixels, route, S)
+    gl.store(pointers, shared.load(pointers.type.layout), mask)
 
 
 @gluon.jit
@@ -310,8 +325,6 @@ def one_state_ss2d_forward(
     weights, bias, rate, skip = _load_parameters(inputs, route, S)
     planes_ptr += route.direction.to(gl.int64) * batch * route.length * S.D
     DTYPE: gl.constexpr = inputs.x.dtype.element_ty
-    Y: gl.constexpr = planes_ptr.dtype.element_ty
-    ys = gl.allocate_shared_memory(Y, [4 * S.RUN, S.CHANNELS], swizzled(S.CHANNELS, Y))
     carry = gl.full((S.CHANNELS, 4), 0.0, gl.float32, tile_layout(S.CHANNELS, 1))
     for strip in range((route.runs + 3) >> 2):
         slot = strip & 1
@@ -319,7 +332,7 @@ def one_state_ss2d_forward(
         next_pixels = _fetch(buffers, 1 - slot, maps, inputs.projection, strip + 1, route, S)
         z, B, C = _project([_shared_pieces(chunk.index(slot), S) for chunk in buffers[1]], weights, bias, S)
         dt, x = (
-            softplus(z, gl.float32 == DTYPE, gl.bfloat16 == DTYPE)[0],
+            softplus(z, DTYPE.is_fp32(), DTYPE.is_bf16())[0],
             _read_tile(buffers[0][0].index(slot), S),
         )
         decays, drives = gl.exp2(dt * rate), dt * (x * B)
@@ -327,8 +340,7 @@ def one_state_ss2d_forward(
         pointers, real, number = _run_states(states_ptr, strip, route, S)
         h, carry = enter_runs(decays, drives, carry, number == 0)
         gl.store(pointers, h, real & (keep != 0))
-        ys.permute((1, 0)).store(_in_column_order(skip * x + C * states(decays, drives, h)).to(Y))
-        _write_rows(_map_rows(planes_ptr, pixels, route, S), ys)
+        _write_tile(planes_ptr, skip * x + C * states(decays, drives, h), pixels, route, S)
         pixels = next_pixels
     async_copy.wait_group(0)
 
@@ -367,7 +379,7 @@ def one_state_ss2d_backward(
         h = gl.load(pointers, real, 0.0)
         chunks = [_shared_pieces(chunk.index(slot), S) for chunk in buffers[1]]
         z, B, C = _project(chunks, weights, bias, S)
-        dt, slope = softplus(z, gl.float32 == DTYPE, gl.bfloat16 == DTYPE)
+        dt, slope = softplus(z, DTYPE.is_fp32(), DTYPE.is_bf16())
         decays, dy = gl.exp2(dt * rate), _read_tile(buffers[0][1].index(slot), S)
         g, carry = state_gradients(decays, dy * C, carry, number == route.image_runs - 1)
 
@@ -376,11 +388,10 @@ def one_state_ss2d_backward(
             g, dt, decays, rate, _read_tile(xs, S), B, dy, h, dA, d_skip
         )
         dz = pieces(_in_column_order(d_dt * slope), DTYPE, 2)
-        xs.permute((1, 0)).store(_in_column_order(dx + skip * dy).to(DTYPE))
+        _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)
         shared_dz = [share(piece) for piece in dz]
         shared_dBC = [share(piece) for piece in pieces(_in_column_order(dBC), DTYPE, 2)]
         d_weights, d_bias = _add_step_gradients(dz, chunks, d_weights, d_bias)
-        _write_rows(_map_rows(dx_ptr, pixels, route, S), xs)
         _write_d_projection(d_projection_ptr, shared_dz, shared_dBC, weights, pixels, route, S)
         pixels = next_pixels
     async_copy.wait_group(0)
@@ -430,7 +441,8 @@ def _write_d_projection(
             total = product(dz, [piece.load(operand(1, LAYOUT)) for piece in weights[i][: len(dz)]], total)
         if i >= S.R // 16:
             total = product(dBC, _selector(i, dBC[0].dtype, operand(1, LAYOUT), S), total)
-        totals += (total.to(ptr.dtype.element_ty),)
+        totals += (narrow(total, ptr.dtype.element_ty),)
     shared = [share(total) for total in totals]
     for i in gl.static_range(len(shared)):
-        _write_rows(_chunk_rows(ptr, pixels, route, i, S), shared[i])
+        pointers, mask = _chunk_rows(ptr, pixels, route, i, S)
+        gl.store(pointers, shared[i].load(pointers.type.layout), mask)

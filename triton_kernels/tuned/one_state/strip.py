@@ -83,6 +83,17 @@ def widen(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def narrow(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """From fp32, two numbers in one instruction."""
+    if DTYPE.is_bf16():
+        return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.bfloat16, True, 2)
+    elif DTYPE.is_fp16():
+        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.float16, True, 2)
+    else:
+        return values
+
+
+@gluon.jit
 def _shuffle(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
     return gl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [values, lane], gl.float32, is_pure=True, pack=1)
