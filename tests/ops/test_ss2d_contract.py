@@ -21,9 +21,7 @@ def test_opcheck(dtype, backend, device):
 def test_opcheck_of_backward(shape, backend, device):
     inputs = list(ss2d_inputs(*shape, device=device).values())
     y, *kept = torch.ops.fastcrop.ss2d(*inputs, backend)
-    results = torch.library.opcheck(
-        torch.ops.fastcrop.ss2d_backward.default, (y, kept, inputs, backend)
-    )
+    results = torch.library.opcheck(torch.ops.fastcrop.ss2d_backward.default, (y, kept, inputs, backend))
     assert set(results.values()) == {"SUCCESS"}
 
 

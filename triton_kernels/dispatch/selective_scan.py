@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from fastcrop.triton_kernels.choice import planned
-from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES, Scan
+from fastcrop.triton_kernels.selective_scan.arguments import TUNED_STATES, Scan
 from fastcrop.triton_kernels.selective_scan.portable import Portable
 from fastcrop.triton_kernels.selective_scan.shape import Plan, Shape
-from fastcrop.triton_kernels.tuned import many_states
+from fastcrop.triton_kernels.tuned import many_states, one_state
 
 
 @planned
 def _plan(shape: Shape, device: torch.device) -> Plan:
-    tuned = many_states.plan_scan(shape, device) if shape.N in MANY_STATES else None
+    family = one_state if shape.N == 1 else many_states
+    tuned = family.plan_scan(shape, device) if shape.N in TUNED_STATES else None
     return tuned or Portable(shape)
 
 

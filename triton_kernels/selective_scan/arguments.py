@@ -1,7 +1,7 @@
 """The scan's tensors, and the states that forward keeps for backward. This module does not need Triton.
 
 `checkpoints` is flat, and holds (planes, batch, dim, chunks, N). Its first plane is the state that enters
-each chunk, and is all that most backends use. The tuned backward pass for several states restarts more
+each chunk, and is all that most backends use. The tuned backward passes restart more
 often: plane p is the state p * CHUNK / PLANES steps into each chunk. Every Triton forward pass fills
 the planes that it is given, so it suits every backward pass.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 CHUNK = 64  # steps
 PLANES = 4
-MANY_STATES = (4, 8, 16)  # the values of N for which there may be more than one plane
+TUNED_STATES = (1, 4, 8, 16)  # the values of N for which there may be more than one plane
 
 
 class Scan(NamedTuple):

@@ -14,7 +14,7 @@ from fastcrop.triton_kernels.choice import tunable
 from fastcrop.triton_kernels.common import ceil_div
 from fastcrop.triton_kernels.launcher import Launch
 from fastcrop.triton_kernels.recurrence import Carry
-from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, MANY_STATES, Given, Scan
+from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, TUNED_STATES, Given, Scan
 from fastcrop.triton_kernels.selective_scan.kernels import (
     scan_backward,
     scan_carry,
@@ -77,7 +77,7 @@ class _Pass:
             groups=groups,
             units=L // align,
             split=int(self.split),
-            S=Sizes(*map(tl.constexpr, (N, block, align, shape.softplus, N in MANY_STATES))),
+            S=Sizes(*map(tl.constexpr, (N, block, align, shape.softplus, N in TUNED_STATES))),
             num_warps=warps,
         )
         self._spans = batch * dim * chunks

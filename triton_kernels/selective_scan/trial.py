@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastcrop.reference.selective_scan import selective_scan as reference
 from fastcrop.testing import exact_results, in_float64, scan_inputs
-from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES, PLANES, Scan
+from fastcrop.triton_kernels.selective_scan.arguments import PLANES, TUNED_STATES, Scan
 from fastcrop.triton_kernels.selective_scan.shape import Plan, Shape
 
 
@@ -32,7 +32,7 @@ def try_scan(
     dy = scan.u.flip(2).to(variant.y_dtype)
     shape = Shape.of(scan, variant.softplus, dy)
     y, last_state = torch.empty_like(dy), scan.A.new_empty(2, dim, variant.N)
-    checkpoints = scan.A.new_empty(shape.plane * (PLANES if variant.N in MANY_STATES else 1))
+    checkpoints = scan.A.new_empty(shape.plane * (PLANES if variant.N in TUNED_STATES else 1))
     plan = make_plan(shape)
     plan.forward(scan, y, last_state, checkpoints)
     d_last_state = dy[..., : variant.N].float().contiguous()

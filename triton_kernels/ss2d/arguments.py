@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 
-
 class Shape(NamedTuple):
     batch: int
     H: int

@@ -63,7 +63,9 @@ class Job:
             self.merge(parts_ptr=planes, total_ptr=y)
         return y, Kept(inputs.projection, matrix, states)
 
-    def backward(self, x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], kept: Kept, dy: Tensor) -> list[Tensor]:
+    def backward(
+        self, x: Tensor, x_proj_weight: Tensor, parameters: Sequence[Tensor], kept: Kept, dy: Tensor
+    ) -> list[Tensor]:
         inputs, (_, _, _, D, R, N, P) = Inputs(x, kept.projection, *parameters), self.shape
         if self.tuned and kept.states.numel():
             planes, parts, *sums = self.tuned.backward(inputs, dy, kept.states)

@@ -117,7 +117,9 @@ def ss2d_finish(
 
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if a.dtype.is_fp32() and cuda_capability_geq(8, 0):  # errs by 3e-6, at half the cost of three TF32 products
+    if a.dtype.is_fp32() and cuda_capability_geq(
+        8, 0
+    ):  # errs by 3e-6, at half the cost of three TF32 products
         return tl.dot(a, b, total, input_precision="bf16x3")
     else:
         return dot(a, b, total)

@@ -27,7 +27,7 @@ from fastcrop.ops.selective_scan.arguments import (
     with_common_groups,
 )
 from fastcrop.reference.selective_scan import selective_scan as reference_scan
-from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES, PLANES, plane_size
+from fastcrop.triton_kernels.selective_scan.arguments import PLANES, TUNED_STATES, plane_size
 
 backends = Backends(
     "selective_scan",
@@ -90,7 +90,7 @@ def selective_scan(
 
 def keeps_states(scan: Scan, backend: str | None = None) -> bool:
     """Whether a forward pass that backward will follow should save every plane of checkpoints."""
-    if scan.A.shape[1] not in MANY_STATES:
+    if scan.A.shape[1] not in TUNED_STATES:
         return False
     asked = requested_backend(backend)
     return asked == "triton" if asked else scan.u.is_cuda

@@ -18,7 +18,7 @@ from fastcrop.ops.autocast import dense, follow_autocast
 from fastcrop.ops.backends import Backends, check_backend, requested_backend
 from fastcrop.ops.checks import are_tensors, check_states, check_tensor, once_per_signature
 from fastcrop.ops.registration import register_operator
-from fastcrop.triton_kernels.selective_scan.arguments import MANY_STATES
+from fastcrop.triton_kernels.selective_scan.arguments import TUNED_STATES
 from fastcrop.triton_kernels.ss2d.arguments import (
     Kept,
     Shape,
@@ -92,7 +92,7 @@ def _states_to_keep(x: Tensor, parameters: tuple[Tensor, ...], backend: str | No
         return "any"
     on_triton = (requested_backend(backend) or ("triton" if x.is_cuda else None)) == "triton"
     A_logs = parameters[3]
-    return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in (1, *MANY_STATES) else "none"
+    return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in TUNED_STATES else "none"
 
 
 @once_per_signature

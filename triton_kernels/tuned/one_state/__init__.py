@@ -1,1 +1,6 @@
-"""The tuned kernels for one state. docs/maintainers/one-state-kernels.md explains their design."""
+"""Tuned kernels for both scans at N = 1; see docs/maintainers/one-state-kernels.md."""
+
+from fastcrop.triton_kernels.tuned.one_state.scan_plan import plan_scan
+from fastcrop.triton_kernels.tuned.one_state.ss2d_plan import plan_ss2d
+
+__all__ = ["plan_scan", "plan_ss2d"]

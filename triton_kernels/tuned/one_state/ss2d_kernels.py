@@ -15,7 +15,18 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fastcrop.triton_kernels.common import LOG2_E
 from fastcrop.triton_kernels.recurrence import decay_rate, softplus
 from fastcrop.triton_kernels.ss2d.arguments import Inputs
-from fastcrop.triton_kernels.tuned.one_state.products import (
+from fastcrop.triton_kernels.tuned.common import indices, narrow, opaque, widen
+from fastcrop.triton_kernels.tuned.one_state.strip import (
+    as_tile,
+    enter_runs,
+    gradients,
+    join_channels,
+    split_channels,
+    state_gradients,
+    states,
+    tile_layout,
+)
+from fastcrop.triton_kernels.tuned.products import (
     accumulate,
     accumulator,
     operand,
@@ -23,19 +34,6 @@ from fastcrop.triton_kernels.tuned.one_state.products import (
     product,
     share,
     swizzled,
-)
-from fastcrop.triton_kernels.tuned.one_state.strip import (
-    as_tile,
-    enter_runs,
-    gradients,
-    indices,
-    join_channels,
-    narrow,
-    split_channels,
-    state_gradients,
-    states,
-    tile_layout,
-    widen,
 )
 
 _RUN_TIME = ["batch", "H", "W", "images"]
@@ -326,8 +324,8 @@ def one_state_ss2d_forward(
     planes_ptr += route.direction.to(gl.int64) * batch * route.length * S.D
     DTYPE: gl.constexpr = inputs.x.dtype.element_ty
     carry = gl.full((S.CHANNELS, 4), 0.0, gl.float32, tile_layout(S.CHANNELS, 1))
-    for strip in range((route.runs + 3) >> 2):
-        slot = strip & 1
+    for done in range((route.runs + 3) >> 2):
+        strip, slot = opaque(done), done & 1
         async_copy.wait_group(0)
         next_pixels = _fetch(buffers, 1 - slot, maps, inputs.projection, strip + 1, route, S)
         z, B, C = _project([_shared_pieces(chunk.index(slot), S) for chunk in buffers[1]], weights, bias, S)
@@ -372,7 +370,7 @@ def one_state_ss2d_backward(
     dA, d_skip, d_bias = carry, carry, gl.full((S.CHANNELS, 8), 0.0, gl.float32, LAYOUT)
     d_weights = [gl.full((S.CHANNELS, 16), 0.0, gl.float32, LAYOUT) for _weight in weights]
     for done in range(strips):
-        strip, slot = strips - 1 - done, done & 1
+        strip, slot = opaque(strips - 1 - done), done & 1
         async_copy.wait_group(0)
         next_pixels = _fetch(buffers, 1 - slot, maps, inputs.projection, strip - 1, route, S)
         pointers, real, number = _run_states(states_ptr, strip, route, S)
@@ -383,10 +381,8 @@ def one_state_ss2d_backward(
         decays, dy = gl.exp2(dt * rate), _read_tile(buffers[0][1].index(slot), S)
         g, carry = state_gradients(decays, dy * C, carry, number == route.image_runs - 1)
 
-        xs = buffers[0][0].index(slot)
-        _hs, d_dt, dx, dBC, dA, d_skip = gradients(
-            g, dt, decays, rate, _read_tile(xs, S), B, dy, h, dA, d_skip
-        )
+        x = _read_tile(buffers[0][0].index(slot), S)
+        _hs, d_dt, dx, dBC, dA, d_skip = gradients(g, dt, decays, rate, x, B, dy, h, dA, d_skip)
         dz = pieces(_in_column_order(d_dt * slope), DTYPE, 2)
         _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)
         shared_dz = [share(piece) for piece in dz]

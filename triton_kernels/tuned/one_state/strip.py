@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fastcrop.triton_kernels.common import LOG2_E
+from fastcrop.triton_kernels.tuned.common import indices
 
 
 @gluon.constexpr_function
@@ -21,15 +22,6 @@ def tile_layout(channels: int, run: int) -> gl.DistributedLinearLayout:
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
     warps = [[1 << bit, 0] for bit in range(4, channels.bit_length() - 1)]
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [channels, 4 * run])
-
-
-@gluon.jit
-def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple:
-    row, column = (
-        gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)),
-        gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)),
-    )
-    return row[:, None], column[None, :]
 
 
 @gluon.jit
@@ -74,26 +66,6 @@ def join_channels(first: gl.tensor, second: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def widen(values: gl.tensor) -> gl.tensor:
-    """To fp32. A shift unpacks bf16 in one instruction, where a conversion can take two."""
-    if values.dtype == gl.bfloat16:
-        return (values.to(gl.uint16, bitcast=True).to(gl.uint32) << 16).to(gl.float32, bitcast=True)
-    else:
-        return values.to(gl.float32)
-
-
-@gluon.jit
-def narrow(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """From fp32, two numbers in one instruction."""
-    if DTYPE.is_bf16():
-        return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.bfloat16, True, 2)
-    elif DTYPE.is_fp16():
-        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.float16, True, 2)
-    else:
-        return values
-
-
-@gluon.jit
 def _shuffle(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
     return gl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [values, lane], gl.float32, is_pure=True, pack=1)
@@ -109,7 +81,7 @@ def _chain(
     """
     channel, run = indices(decay.shape[0], 4, tile_layout(decay.shape[0], 1))
     before = channel % 8 * 4 + (run + (1 if REVERSE else 3)) % 4
-    follows = (run != (3 if REVERSE else 0)) & ~fresh
+    follows = (run != (3 if REVERSE else 0)) & (fresh == 0)
     entering = gl.where(fresh, 0.0, carry)
     for _ in gl.static_range(3):
         entering = gl.where(follows, _shuffle(decay * entering + end, before), entering)

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from fastcrop.triton_kernels.tuned.one_state.strip import narrow, widen
+from fastcrop.triton_kernels.tuned.common import narrow, widen
 
 
 @gluon.constexpr_function

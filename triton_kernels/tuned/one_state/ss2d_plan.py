@@ -18,6 +18,7 @@ from fastcrop.triton_kernels.tuned.one_state.ss2d_kernels import (
     one_state_ss2d_backward,
     one_state_ss2d_forward,
 )
+from fastcrop.triton_kernels.tuned.one_state.worthwhile import is_worthwhile
 
 MOST_RANK = 64  # that fits 99 KiB of shared memory
 
@@ -86,20 +87,12 @@ def _images_in_a_program(batch: int, runs: int, blocks: int) -> int:
     return max(1, min(wanted, spare))
 
 
-@tunable
-def choose_tuned(fills_gpu: bool, length_bits: int) -> list[bool]:
-    """A sequence is never split, so a few long ones are better off with the portable kernels' tiles."""
-    guess = fills_gpu or length_bits <= 12
-    return [guess, not guess]
-
-
 def plan_ss2d(shape: Shape, dtype: torch.dtype, device: torch.device) -> OneStateSS2D | None:
     batch, H, W, D, R, _, P = shape
     if D % 8 or R > MOST_RANK or max(H * W, 1024) * max(D, 4 * P, H) >= 2**31:
         return None
     variant = Variant(dtype, D, R, choose_channels(D, R, dtype))
-    worthwhile = choose_tuned(batch * 4 * D // 16 >= gpu().multiprocessors, (H * W - 1).bit_length())
-    if not _family.runs(variant, device, worthwhile):
+    if not _family.runs(variant, device, is_worthwhile(True, batch * 4 * D, H * W)):
         return None
     images = _images_in_a_program(batch, ceil_div(H * W, run_length(1, dtype)), ceil_div(D, variant.channels))
     return OneStateSS2D(shape, variant, images)
