@@ -286,20 +286,19 @@ def one_state_scan_backward(
         dt, slope = _step_size(_read_tile(buffers[1], slot) + bias, PRECISE, strip, block, V)
         decays, dy = gl.exp2(dt * rate), _read_tile(buffers[-1], slot)
         if scan.z is not None:
-            dy *= silu(_read_tile(buffers[2], slot))[0]
+            u, gate = _read_tile(buffers[0], slot), silu(_read_tile(buffers[2], slot))
+            y = skip * u + _read_steps(C) * states(decays, dt * (u * _read_steps(B)), h)
+            dz, dy = dy * y * gate[1], dy * gate[0]
+            _write_tile(partials.z, dz, strip, block, V)
         g, carry = state_gradients(decays, dy * _read_steps(C), carry, False)
 
         u = _read_tile(buffers[0], slot)
-        hs, d_dt, du, terms, dA, d_skip = gradients(g, dt, decays, rate, u, _read_steps(B), dy, h, dA, d_skip)
+        d_dt, du, terms, dA, d_skip = gradients(g, dt, decays, rate, u, _read_steps(B), dy, h, dA, d_skip)
         d_delta = d_dt * slope
         d_bias += as_tile(gl.sum(d_delta.reshape(CHANNELS, 4, RUN), 2))
         _write_tile(partials.u, du + skip * dy, strip, block, V)
         _write_tile(partials.delta, d_delta, strip, block, V)
         _write_dB_and_dC(partials.coefficients, terms, strip, block)
-        if scan.z is not None:  # reading these again is cheaper than keeping them in registers
-            y = skip * _read_tile(buffers[0], slot) + _read_steps(C) * hs
-            dz = _read_tile(buffers[-1], slot) * y * silu(_read_tile(buffers[2], slot))[1]
-            _write_tile(partials.z, dz, strip, block, V)
     async_copy.wait_group(0)
 
     dim, sums = width * groups, (dA, d_skip, d_bias)

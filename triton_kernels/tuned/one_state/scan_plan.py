@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 
 
 class OneStateScan:
-    """A call that starts off a 16-byte boundary, or lacks some planes of checkpoints, is left to `Portable`."""
+    """It leaves to `Portable` a call that starts off a 16-byte boundary, or lacks planes of checkpoints."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape, self._plane, align = shape, shape.plane, shape.align

@@ -382,7 +382,7 @@ def one_state_ss2d_backward(
         g, carry = state_gradients(decays, dy * C, carry, number == route.image_runs - 1)
 
         x = _read_tile(buffers[0][0].index(slot), S)
-        _hs, d_dt, dx, dBC, dA, d_skip = gradients(g, dt, decays, rate, x, B, dy, h, dA, d_skip)
+        d_dt, dx, dBC, dA, d_skip = gradients(g, dt, decays, rate, x, B, dy, h, dA, d_skip)
         dz = pieces(_in_column_order(d_dt * slope), DTYPE, 2)
         _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)
         shared_dz = [share(piece) for piece in dz]

@@ -138,7 +138,7 @@ def gradients(
 ) -> tuple:
     """Walks each run again from the state h that enters it, adding to its sums for A and the skip.
 
-    Returns the states, the gradients of dt and of x (but for the skip), a tile of the terms of B's gradient
+    Returns the gradients of dt and of x (but for the skip), a tile of the terms of B's gradient
     (in each lane's first channel) and C's (in its second), and the two sums.
     """
     xB, g_dt = x * B, g * dt
@@ -157,7 +157,6 @@ def gradients(
         hs += (h,)
         dA = gl.fma(g_dts[t], decayed[t], dA)
         d_skip = gl.fma(xs[t], dys[t], d_skip)
-    h = stack(hs)
     d_dt = g * (stack(decayed) * (rate * (1 / LOG2_E)) + xB)
-    dB, dC = split_channels(g_dt * x), split_channels(dy * h)
-    return h, d_dt, g_dt * B, join_channels(dB[0] + dB[1], dC[0] + dC[1]), dA, d_skip
+    dB, dC = split_channels(g_dt * x), split_channels(dy * stack(hs))
+    return d_dt, g_dt * B, join_channels(dB[0] + dB[1], dC[0] + dC[1]), dA, d_skip
