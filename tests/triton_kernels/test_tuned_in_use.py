@@ -14,7 +14,7 @@ from fastcrop.cli import doctor
 from fastcrop.testing import TOLERANCE, output_and_gradients, ss2d_inputs, worst_error
 from fastcrop.training import create_model
 from fastcrop.triton_kernels.choice import self_check
-from fastcrop.triton_kernels.tuned.one_state import ss2d as one_state
+from fastcrop.triton_kernels.tuned.one_state import ss2d_plan as one_state
 
 pytestmark = pytest.mark.triton
 

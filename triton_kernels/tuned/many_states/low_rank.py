@@ -24,7 +24,7 @@ from fastcrop.triton_kernels.tuned.many_states.place import (
     partial_row,
     projection_rows,
 )
-from fastcrop.triton_kernels.tuned.one_state.products import (
+from fastcrop.triton_kernels.tuned.products import (
     accumulate,
     accumulator,
     operand,
