@@ -91,7 +91,7 @@ def _kernels(name: str, shape: Shape, dtype: torch.dtype, device: torch.device) 
     backend = backends.in_use(device, dtype)
     if backend == "triton":
         if not decisions:
-            return "triton, portable", "one set of kernels serves every GPU"
+            return "triton, portable", "there are no tuned kernels for this call"
         return f"triton, {'tuned' if decisions[-1].tuned else 'portable'}", decisions[-1].reason
     if requested_backend():
         return backend, "FASTCROP_BACKEND"
