@@ -1,7 +1,12 @@
 """The GPU check goes on past whatever goes wrong, and says what it did not get to."""
 
+import re
+
 import pytest
 
+from fastcrop.bench.harness.case import Contender
+from tools.gpu_check import __main__ as command
+from tools.gpu_check import needs
 from tools.gpu_check.stages import Stage, run_stages
 from tools.gpu_check.summary import summarise
 
@@ -11,6 +16,7 @@ def test_fails(): raise ValueError("a wrong sum")
 def test_crashes(): os._exit(3)
 @pytest.mark.patience(0.1)
 def test_hangs(): threading.Event().wait()
+def test_lacks_a_package(): import no_such_package
 def test_passes(record_property): record_property("remark", "a figure")
 def test_outlasts_its_stage(): threading.Event().wait()
 """
@@ -32,10 +38,16 @@ def test_it_outlives_a_spent_share_a_failure_a_crash_and_a_hang(items, tmp_path)
         record["item"].partition("::")[2]: record["outcome"] for record in records if "item" in record
     }
     failed = dict.fromkeys(["test_fails", "test_crashes", "test_hangs"], "failed")
-    assert outcomes == failed | {"test_passes": "passed"}
+    assert outcomes == failed | {"test_passes": "passed", "test_lacks_a_package": "skipped"}
     text, complete = summarise(records)
     assert not complete
-    for part in "a figure", "ValueError: a wrong sum", "endless: out of time", "3 failed, 1 passed":
+    for part in (
+        "a figure",
+        "ValueError: a wrong sum",
+        "endless: out of time",
+        "needs no_such",
+        "3 failed, 1 passed",
+    ):
         assert part in text
     with pytest.raises(FileExistsError):
         run_stages(stages, "", 600, tmp_path / "out")
@@ -62,3 +74,28 @@ def test_means_are_against_the_fastest_peer():
     text, _ = summarise([row("a, N=1", one=2, other=5), row("b, N=1", one=9, other=8)])
     assert "scan N=1, held out: 4.00x the fastest peer over 2 rows; worst 2.00x at a" in text
     assert "scan N=1, CUDA C++: 1.00x" in text
+
+
+@pytest.fixture
+def a_missing_peer(monkeypatch):
+    monkeypatch.setattr(
+        needs, "_NEEDS", [needs.Need("Bring it", needs._module("no_such_peer"), ("attention",))]
+    )
+
+
+@pytest.mark.usefixtures("a_missing_peer")
+def test_a_missing_peer_stops_it_before_anything_runs(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.argv", ["gpu_check", "--out", str(tmp_path / "out")])
+    with pytest.raises(SystemExit, match="--go-on"):
+        command.main()
+    assert re.fullmatch(r"Bring it .*no_such_peer.*\nGive --gaic .*\n", capsys.readouterr().err)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.usefixtures("a_missing_peer")
+def test_only_a_full_set_of_compiled_peers_gives_a_ratio():
+    peers = {"kernel": Contender(list), "loop": Contender(list, replayable=False)}
+    assert list(needs.real_peers("ss2d", peers)) == ["kernel"]
+    assert needs.real_peers("attention", peers) == {}

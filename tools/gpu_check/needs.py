@@ -1,13 +1,13 @@
 """What a run needs besides a GPU, so that it can stop in its first seconds and say what to bring."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
-from fastcrop.bench.harness.case import first_line
+from fastcrop.bench.harness.case import Contender, first_line
 from fastcrop.bench.peers import vmamba
 from fastcrop.ops import native
 
@@ -55,5 +55,8 @@ def missing() -> list[str]:
     return [f"{need.remedy} ({fault})." for need in _NEEDS if (fault := _fault(need))]
 
 
-def has_its_peers(suite: str) -> bool:
-    return not any(_fault(need) for need in _NEEDS if suite in need.suites)
+def real_peers(suite: str, peers: Mapping[str, Contender]) -> dict[str, Contender]:
+    """A loop in Python is no peer, and nor is the second best where the best is missing."""
+    if any(_fault(need) for need in _NEEDS if suite in need.suites):
+        return {}
+    return {name: peer for name, peer in peers.items() if peer.replayable}

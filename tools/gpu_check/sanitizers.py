@@ -39,6 +39,16 @@ _PAIRS = [
     for backend in ("triton", "cuda")
     if backend in OPERATORS[operator].backends.modules
 ]
+_OUR_KERNELS = [
+    "ss2d_",
+    "scan_",
+    "many_states_",
+    "carry_kernel",
+    "attention_",
+    "norm_",
+    "convolve",
+    "assign_",
+]
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on PATH")
@@ -47,7 +57,7 @@ _PAIRS = [
 def test_sanitizer_finds_nothing(operator: str, backend: str, tool: str) -> None:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
     command += ["--report-api-errors", "no"]  # libraries probe the driver with calls that may fail
-    command += ["--kernel-name-exclude", "kns=2at6native"]  # torch's own, by their mangled namespace
+    command += [part for name in _OUR_KERNELS for part in ("--kernel-name", f"kns={name}")]
     command += [sys.executable, "-m", "tools.gpu_check.sanitizers", operator, backend]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray access lands in its pool
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=170)

@@ -16,7 +16,7 @@ from fastcrop.bench import load_suite
 from fastcrop.bench.harness import machine, report
 from fastcrop.bench.harness.case import Case, run_case
 from fastcrop.bench.tuning.workloads import PUBLISHED_SHAPES
-from tools.gpu_check.needs import has_its_peers
+from tools.gpu_check.needs import real_peers
 from tools.gpu_check.settings import DEVICE, REHEARSING, SETTINGS, Recorder
 
 Row = tuple[Any, ...]
@@ -60,10 +60,8 @@ def _each(*urgencies: str) -> pytest.MarkDecorator:
 
 
 def _case(suite: str, row: Row) -> Case:
-    """A loop in Python is no peer, and nor is the second best where the best is missing."""
     case = load_suite(suite).case(row, SETTINGS)
-    peers = {name: peer for name, peer in case.peers.items() if peer.replayable and has_its_peers(suite)}
-    return replace(case, peers=peers)
+    return replace(case, peers=real_peers(suite, case.peers))
 
 
 @cache
