@@ -94,14 +94,21 @@ class Metadata:
         return _EXIF_START + main.tobytes(8) + nested.tobytes(nested_at)
 
     def xmp_packet(self, places: Collection[Place], mark: str | None) -> bytes:
-        """For a file that also has these `places`. What was held in any other is added, unless XMP has it."""
+        """For a file that also has these `places`. What was held in any other is added.
+
+        Where two places disagree, XMP's own text stands, and the other becomes a line of the user comment.
+        """
         moved: defaultdict[tuple[Place, str], list[str]] = defaultdict(list)
         for place, name, text in self._as_text():
             if place not in places and text.strip():
                 moved[place, name].append(text)
-        properties = dict(self.properties)
+        properties, remarks = dict(self.properties), []
         for (_, name), texts in moved.items():
-            properties.setdefault(name, xmp.text_property(name, texts))
+            standing = xmp.texts_of(properties.setdefault(name, xmp.text_property(name, texts)))
+            remarks += [text for text in texts if xmp.as_xml_text(text) not in "; ".join(standing)]
+        if remarks:
+            earlier = xmp.texts_of(properties[_COMMENT]) if _COMMENT in properties else []
+            properties[_COMMENT] = xmp.text_property(_COMMENT, list(dict.fromkeys(earlier + remarks)))
         if mark is not None:
             properties["fastcrop:Source"] = xmp.text_property("fastcrop:Source", [mark])
         return xmp.write_packet(properties.values()) if properties else b""

@@ -49,8 +49,8 @@ def decode(source: Source, stored: Image.Image, reduction: int = 1) -> Pixels:
     """Upright, at its own depth and in its own colours. A JPEG file can be reduced 2, 4 or 8 times."""
     if isinstance(source, Image.Image):
         pixels = Pixels.of(upright(stored))
-    elif stored.format == "HEIF" and stored.info["bit_depth"] > 8:
-        pixels = _decode_deep_heic(source)
+    elif stored.format == "HEIF" and stored.mode != "RGBa":  # Pillow undoes premultiplied alpha
+        pixels = _decode_heic(source)
     elif stored.format in _LOADERS and (stored.format != "TIFF" or _is_plain_tiff(stored)):
         pixels = _decode_with_libvips(source, stored, reduction).upright(orientation(stored))
     else:
@@ -93,10 +93,10 @@ def _decode_with_libvips(source: File, stored: Image.Image, reduction: int) -> P
     return Pixels(libvips.to_array(image)[..., : len(mode)], mode)
 
 
-def _decode_deep_heic(source: File) -> Pixels:
+def _decode_heic(source: File) -> Pixels:
     from pillow_heif import open_heif
 
-    samples = np.atleast_3d(np.array(open_heif(contents_of(source), convert_hdr_to_8bit=False)))
+    samples = np.atleast_3d(np.asarray(open_heif(contents_of(source), convert_hdr_to_8bit=False)))
     return Pixels(samples, ("L", "LA", "RGB", "RGBA")[samples.shape[2] - 1])
 
 

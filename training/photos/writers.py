@@ -102,7 +102,7 @@ def write_with_libvips(
         format == "PNG"
     ):  # libvips would write text in chunks that hold only Latin-1, where XMP is not looked for
         texts = BytesIO()
-        for kind, data, _ in _png_texts(metadata, packet).chunks:
+        for kind, data, *_ in _png_texts(metadata, packet).chunks:
             putchunk(texts, kind, data)
         return contents[:_PNG_HEADER_END] + texts.getvalue() + contents[_PNG_HEADER_END:]
     return contents if gain_map is None else _with_segments(contents, _jpeg_segments(metadata, packet))

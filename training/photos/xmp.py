@@ -62,7 +62,7 @@ def read_properties(packet: bytes) -> Properties:
 
 
 def text_property(name: str, values: Sequence[str]) -> Element:
-    element, values = Element(name), [_NOT_XML.sub("", value) for value in values]
+    element, values = Element(name), [as_xml_text(value) for value in values]
     if name not in _CONTAINERS:
         element.text = "; ".join(values)
     elif _CONTAINERS[name] == "rdf:Alt":
@@ -74,6 +74,14 @@ def text_property(name: str, values: Sequence[str]) -> Element:
         for value in values:
             SubElement(items, "rdf:li").text = value
     return element
+
+
+def texts_of(element: Element) -> list[str]:
+    return list(element.itertext())
+
+
+def as_xml_text(text: str) -> str:
+    return _NOT_XML.sub("", text)
 
 
 def write_packet(properties: Iterable[Element]) -> bytes:

@@ -178,6 +178,15 @@ def test_sixteen_bit_colour_keeps_its_credits(format):
     assert holds(crop_of(contents, "jpeg", box=(0, 0, 9, 9)), CREDIT)
 
 
+def test_credits_that_disagree_all_survive_a_format_with_one_place_for_them():
+    packet = b"http://ns.adobe.com/xap/1.0/\0" + PACKET
+    extra = b"\xff\xe1" + (len(packet) + 2).to_bytes(2) + packet
+    tags = {Base.Copyright: "Another owner", Base.Artist: "Ann"}
+    contents = crop_of(encoded(scene(), "JPEG", extra=extra, exif=exif_with(tags)), "gif")
+    assert all(holds(contents, text) for text in (CREDIT, "Another owner", "Ann"))
+    assert contents.count(b"Ann") == 1
+
+
 def test_a_caption_that_jpeg_cannot_hold_is_not_dropped_silently():
     with pytest.raises(ValueError, match="longer than JPEG's 64 kB"):
         crop_of(png_with("Description", "words " * 20_000), "jpeg")

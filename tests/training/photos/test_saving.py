@@ -132,8 +132,8 @@ def test_an_animation_past_the_limit_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("format", ["TIFF", "MPO"])
 def test_further_pictures_are_named(format):
-    contents, left_out = save(encoded(scene(), format, save_all=True, append_images=[scene(seed=1)] * 2))
-    assert (getattr(opened(contents), "n_frames", 1), left_out) == (1, ["2 more pictures"])
+    contents, left_out = save(encoded(scene(), format, save_all=True, append_images=[scene(seed=1)]))
+    assert (getattr(opened(contents), "n_frames", 1), left_out) == (1, ["1 more picture"])
 
 
 def test_a_motion_photos_video_is_named_and_not_copied():
