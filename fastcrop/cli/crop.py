@@ -10,10 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from fastcrop.cli.photo_inputs import STANDARD_STREAM, PhotoInputs, add_photo_arguments
 from fastcrop.cli.photo_report import PhotoReport
+from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.inference import Cropper, Scorer
 from fastcrop.training.inference.crop_job import CropJob, Cropped
 from fastcrop.training.inference.request import Request
@@ -50,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     atexit.register(gc.freeze)  # collecting torch's modules on the way out takes longer than a photograph
-    Image.core.set_blocks_max(16)  # reuse 16 MB blocks, rather than fault in new pages for each photograph
+    keep_freed_memory()
     options = {name: getattr(args, name) for name in ("top", "zoom", "focus", "keep")}
     requests = Request.for_shapes(args.aspect, args.size, enlarge=not args.no_enlarge, **options)
     if str(args.out) == STANDARD_STREAM:

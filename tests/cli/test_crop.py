@@ -13,7 +13,7 @@ from PIL import Image
 
 from fastcrop.cli import main
 from fastcrop.training import Cropper, Scorer, create_model, save_model
-from tests.training.pictures import distance, save_cropper, scene
+from tests.training.pictures import distance, save_cropper, scene, torch_threads
 from tests.training.sampnet_samples import TINY_SAMPNET
 
 
@@ -199,7 +199,7 @@ def test_crops_saved_beside_their_photographs_are_not_cropped_again(crop):
     assert set(files()) == {"a.png", "a_crop1.png"}
 
 
-def test_several_shapes_are_those_of_separate_runs_with_or_without_saving(crop, monkeypatch):
+def test_several_shapes_are_those_of_separate_runs_with_or_without_saving(crop):
     scene(1400, 1203).save("b.jpg")
     shapes = [["--size", "40x40"], ["--size", "900x300"], ["--aspect", "9:16"]]
     together = ["b.jpg", "a.png", "--json", "--aspect", "1:1", *(word for shape in shapes for word in shape)]
@@ -211,8 +211,8 @@ def test_several_shapes_are_those_of_separate_runs_with_or_without_saving(crop, 
         ("900x300", "one/b_crop1_900x300.jpg", (900, 300)),
         ("9:16", "one/b_crop1_9-16.jpg", (alone[2][2] - alone[2][0], alone[2][3] - alone[2][1])),
     ]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    crop(*together, "--out", "four")
+    with torch_threads(4):
+        crop(*together, "--out", "four")
     assert {name[3:]: data for name, data in files().items() if name.startswith("one")} == {
         name[4:]: data for name, data in files().items() if name.startswith("four")
     }

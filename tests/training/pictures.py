@@ -1,6 +1,7 @@
 """Generated pictures and colour profiles, and a model to crop them."""
 
 import struct
+from contextlib import contextmanager
 from functools import cache
 from itertools import product
 
@@ -60,6 +61,16 @@ def cmyk_profile():
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + 4 * curve + lab.tobytes() + 3 * curve
     header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"scnrCMYKLab ", b"acsp")
     return header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def save_cropper(path, prior="none"):

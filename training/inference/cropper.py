@@ -29,6 +29,8 @@ from fastcrop.training.photos.formats import name_of
 from fastcrop.training.photos.original import Cut, Original
 from fastcrop.training.runtime.devices import choose_device
 
+_SMALL_MODEL_SIDE = 256  # above it, a batch on every thread would take too much memory
+
 
 @dataclass(frozen=True)
 class CropResult:
@@ -168,7 +170,9 @@ class Cropper:
                 ]
                 yield Analysis(original, results)
 
-        return predict_photos(sources, read, predict, self.batch_size)
+        on_cpu = next(self.model.parameters()).device.type == "cpu"
+        small = self.model.config.image_size <= _SMALL_MODEL_SIDE
+        return predict_photos(sources, read, predict, self.batch_size, side_by_side=on_cpu and small)
 
     def _inputs(self, original: Original, requests: Sequence[Request]) -> Inputs:
         size = original.header.size

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -32,7 +32,7 @@ class _PixelBudget:
         self._changed = threading.Condition()
 
     @contextmanager
-    def hold(self, pixels: int) -> Iterator[None]:
+    def hold(self, pixels: int, threads: int) -> Iterator[None]:
         with self._changed:
             self._changed.wait_for(lambda: self._held == 0 or self._held + pixels <= PIXELS_AT_ONCE)
             self._held += pixels
@@ -40,7 +40,7 @@ class _PixelBudget:
             yield
         finally:
             # glibc keeps what each thread frees, which would come to one such photograph a thread.
-            if pixels * torch.get_num_threads() > PIXELS_AT_ONCE and platform.libc_ver()[0] == "glibc":
+            if pixels * threads > PIXELS_AT_ONCE and platform.libc_ver()[0] == "glibc":
                 ctypes.CDLL(None).malloc_trim(0)
             with self._changed:
                 self._held -= pixels
@@ -71,7 +71,7 @@ def map_photos(
         if isinstance(item, Failure):
             return source, item
         try:
-            with _budget.hold(_pixels(source)):
+            with _budget.hold(_pixels(source), threads):
                 return source, work(source, item)
         except (ValueError, OSError) as error:
             error.__cause__ = error.__context__ = None  # their frames hold the decoded pixels
@@ -86,17 +86,39 @@ def predict_photos(
     prepare: Callable[[Photo], Item],
     predict: Callable[[list[Item]], Iterable[Result]],
     batch_size: int,
+    *,
+    side_by_side: bool = False,
 ) -> Iterator[tuple[Photo, Result | Failure]]:
-    """Each source with its result, in order. `prepare` runs on threads, and `predict` on the caller's."""
+    """Each source with its result, in order. `prepare` runs on threads, and `predict` on the caller's.
+
+    With `side_by_side`, batches get a thread each. That suits a small model on a CPU, whose threads would
+    otherwise spend their time waiting for each other among the decoders.
+    """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    jobs = ((source, None) for source in sources)
-    prepared = map_photos(lambda source, _: prepare(source), jobs, ahead=batch_size)
-    while batch := list(islice(prepared, batch_size)):
+
+    def answer(batch: list[tuple[Photo, Item | Failure]]) -> list[tuple[Photo, Result | Failure]]:
         readable = [item for _, item in batch if not isinstance(item, Failure)]
         results = iter(predict(readable) if readable else ())
-        for source, item in batch:
-            yield source, item if isinstance(item, Failure) else next(results)
+        return [(source, item if isinstance(item, Failure) else next(results)) for source, item in batch]
+
+    def answer_alone(batch: list[tuple[Photo, Item | Failure]]) -> list[tuple[Photo, Result | Failure]]:
+        torch.get_num_threads()  # torch gives a thread the default count when first asked, which must be now
+        torch.set_num_threads(1)
+        try:
+            return answer(batch)
+        finally:
+            torch.set_num_threads(threads)  # the setting is this thread's, but also the default for new ones
+
+    threads, jobs = torch.get_num_threads(), ((source, None) for source in sources)
+    prepared = map_photos(lambda source, _: prepare(source), jobs, ahead=batch_size)
+    batches = iter(lambda: list(islice(prepared, batch_size)), [])
+    if side_by_side and threads > 1:
+        answers: Iterator[list[Any]] = map_ahead(answer_alone, batches, threads=threads, ahead=threads // 2)
+    else:
+        answers = map(answer, batches)
+    for answered in answers:
+        yield from answered
 
 
 def predict_one(

@@ -15,6 +15,7 @@ from fastcrop.bench.harness.job import Job
 from fastcrop.bench.harness.photo_files import write_photos
 from fastcrop.bench.peers import croppers
 from fastcrop.training import Cropper
+from fastcrop.training.heap import keep_freed_memory
 from fastcrop.training.inference.crop_job import CropJob
 from fastcrop.training.inference.request import Request
 from fastcrop.training.photos.finding import Found
@@ -33,6 +34,7 @@ _OTHER_KINDS = {
 
 
 def cases(settings: Settings) -> Iterator[Job]:
+    keep_freed_memory()  # as the command does; the peers gain by it too
     count, device = 4 if settings.quick else 48, settings.device
     finders: dict[str, Callable[[], croppers.Finder]] = {"plain loop": partial(croppers.same_model, device)}
     if find_spec("smartcrop"):

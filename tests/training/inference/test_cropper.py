@@ -111,7 +111,7 @@ def test_cmyk_is_analysed_as_srgb_and_saved_with_its_profile(cropper, tmp_path):
     assert distance(read_photo(saved(result)), looks.crop(result.crops[0].box)) < 1.5
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif", ".avif"])
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
 def test_a_profile_is_kept(suffix, cropper, tmp_path):
     scene().save(path := tmp_path / f"a{suffix}", icc_profile=swapped_profile())
     result = cropper(path, size=(20, 20))

@@ -96,6 +96,7 @@ SOURCES = {
     "HEIC HLG": lambda: heic(hlg(TO_2020 @ LINEAR), 9, 18),
     "AVIF Display P3": lambda: avif(P3, 12, 13),
     "AVIF PQ": lambda: avif(pq(TO_2020 @ LINEAR), 9, 16),
+    "AVIF ICC": lambda: crop_of(SOURCES["ICC"](), "avif", quality=100, box=(0, 0, 96, 64)),
     "ICC": lambda: encoded(flat(GREEN[[1, 0, 2]] / 255), "PNG", icc_profile=swapped_profile()),
 }
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 from PIL.ExifTags import Base
 
-from fastcrop.training.photos import read_photo
+from fastcrop.training.photos import libvips, read_photo
 from fastcrop.training.photos.original import Original
 from tests.training.pictures import cmyk_profile, distance, save_oriented, scene, swapped_profile
 
@@ -78,7 +78,7 @@ def test_profiles_are_applied(tmp_path):
     assert distance(read_photo(tmp_path / "b.tif"), expected) == 0 < distance(expected, scene()) - 10
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
 def test_the_contents_decide_the_format(format, tmp_path):
     scene().save(tmp_path / "a.heic", format, quality=95)
     assert distance(read_photo(tmp_path / "a.heic"), scene()) < 8
@@ -111,6 +111,14 @@ def test_half_a_file_is_refused(format):
     for read in read_photo, lambda contents: Original(contents).glance(8):
         with pytest.raises(ValueError, match="cannot be read"):
             read(file.getvalue()[: file.tell() // 2])
+
+
+def test_without_libvips_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyvips", None)
+    libvips.vips.cache_clear()
+    scene().save(file := BytesIO(), "TIFF")
+    with pytest.raises(ValueError, match=r"need libvips: pip install 'pyvips\[binary\]'"):
+        read_photo(file.getvalue())
 
 
 def test_heic_says_what_to_install(tmp_path, monkeypatch):
