@@ -1,9 +1,8 @@
 // Tensors of fp32 or bf16 with any strides, read and written a row of fp32 at a time.
 #pragma once
 
-#include <algorithm>
-
 #include "lanes.h"
+#include "pages.h"
 
 namespace fastcrop {
 
@@ -37,6 +36,9 @@ struct Array {
   char* at(int64_t i, int64_t j, int64_t k, int64_t l = 0) const {
     return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
   }
+
+  // For a fresh output of this many numbers, with no gaps between them.
+  void expect_writing(int64_t count) const { prefer_huge_pages(data, count * (dtype == kFloat32 ? 4 : 2)); }
 
   // `row` is an address from at().
   FASTCROP_INLINE void read(const char* row, int64_t count, float* __restrict values, float scale = 1) const {

@@ -1,6 +1,7 @@
 // Attention with a log-prior, which never stores more than a tile of weights. A worker takes a part of one
 // head's queries and walks over the keys a tile at a time, with a key in each vector lane.
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -332,6 +333,10 @@ Status run(const AttentionProblem& p) {
 }  // namespace
 
 FASTCROP_EXPORT int attention_forward(const AttentionProblem* problem) { return run<Forward>(*problem); }
-FASTCROP_EXPORT int attention_backward(const AttentionProblem* problem) { return run<Backward>(*problem); }
+FASTCROP_EXPORT int attention_backward(const AttentionProblem* problem) {
+  const int64_t rows = problem->batch * problem->heads * problem->parts * problem->keys;
+  problem->dk.expect_writing(rows * problem->size), problem->dv.expect_writing(rows * problem->v_size);
+  return run<Backward>(*problem);
+}
 
 }  // namespace fastcrop

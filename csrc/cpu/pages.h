@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -10,17 +9,13 @@
 
 namespace fastcrop {
 
-// Asks for the 2 MB pages that lie wholly inside each output. It is only advice, as NumPy gives too.
-inline void prefer_huge_pages([[maybe_unused]] std::initializer_list<float*> outputs,
-                              [[maybe_unused]] int64_t floats) {
+// Asks for the 2 MB pages that lie wholly inside an output. It is only advice, as NumPy gives too.
+inline void prefer_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kPage = 2 << 20;
-  for (float* output : outputs) {
-    if (!output) continue;
-    const uintptr_t first = (uintptr_t(output) + kPage - 1) / kPage * kPage,
-                    end = uintptr_t(output + floats) / kPage * kPage;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-  }
+  const uintptr_t first = (uintptr_t(output) + kPage - 1) / kPage * kPage,
+                  end = (uintptr_t(output) + bytes) / kPage * kPage;
+  if (output && first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "array.h"
-#include "pages.h"
 #include "parallel.h"
 #include "transpose.h"
 
@@ -401,10 +400,8 @@ class Scanner {
 
 template <class Pass>
 Status run(const ScanProblem& p, Pass pass) {
-  for (const Array* output : {&p.y, &p.du, &p.d_delta, &p.dz}) {
-    const int64_t bytes = p.batch * p.dim * p.length * output->strides[2];
-    prefer_huge_pages({reinterpret_cast<float*>(output->data)}, bytes / sizeof(float));
-  }
+  for (const Array* output : {&p.y, &p.du, &p.d_delta, &p.dz})
+    output->expect_writing(p.batch * p.dim * p.length);
   return run_workers(p.workers, [&](int worker) {
     Scanner scanner(p);
     for_each_item(worker, p.workers, p.batch * p.groups * p.parts, [&](int64_t item) {

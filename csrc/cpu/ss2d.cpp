@@ -359,8 +359,8 @@ class Walker {
 
 template <void (Walker::*kPass)()>
 Status run(const Problem& problem) {
-  prefer_huge_pages({problem.y, problem.dx},
-                    problem.batch * problem.height * problem.width * problem.channels);
+  prefer_huge_pages(problem.y ? problem.y : problem.dx,
+                    problem.batch * problem.height * problem.width * problem.channels * sizeof(float));
   return run_workers(problem.workers, [&](int worker) {
     Walker walker(problem, worker);
     walker.for_each_walk([&] { (walker.*kPass)(); });

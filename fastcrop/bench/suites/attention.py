@@ -22,7 +22,7 @@ Row = tuple[int, int, int, int, bool]  # batch, heads, queries, keys, and whethe
 _SHAPES = [(16, 8, 90, 256), (1, 8, 90, 256), (2, 8, 900, 4096)]
 _GPU_SHAPES = [(128, 8, 90, 240)]
 _SIZE, _VALUE_SIZE = 64, 32
-# With their head size. These suit the CPU's flash kernel best, and were never timed while ours was written.
+# With their head size. These suit the CPU's flash kernel best, and ours was not tuned to them.
 _EQUAL_HEADS = [((1, 12, 577, 577), 64), ((4, 6, 100, 300), 48), ((4, 8, 1, 2000), 128)]
 
 
