@@ -34,7 +34,12 @@ def softplus(z: tl.tensor, PRECISE: tl.constexpr, ROUGH: tl.constexpr = False) -
         high = (0.041347195 * e - 0.157426987) * e + 0.306300781
         log1p_over_e = (high * e - 0.496977769) * e + 0.999943276
     dt = tl.maximum(z, 0.0) + e * log1p_over_e
-    return dt, tl.exp2((z - dt) * LOG2_E)
+    return dt, softplus_slope(z, dt)
+
+
+@triton.jit
+def softplus_slope(z: tl.tensor, dt: tl.tensor) -> tl.tensor:
+    return tl.exp2((z - dt) * LOG2_E)
 
 
 @triton.jit

@@ -76,8 +76,7 @@ def ss2d_planes(x: Tensor, *parameters: Tensor, backend: str | None = None) -> T
 
 
 def _call(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None, merge: bool) -> Tensor:
-    check_tensor("x", x)
-    if not are_tensors(*parameters):
+    if not are_tensors(x, *parameters) or x.layout != torch.strided:
         _check_arguments(x, *parameters)  # otherwise left to the operator, where exported graphs start
     check_backend(backend)
     x = follow_autocast(x).contiguous()
@@ -86,10 +85,12 @@ def _call(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None, merge:
 
 def _states_to_keep(x: Tensor, parameters: tuple[Tensor, ...], backend: str | None) -> str:
     """A compiled graph fixes its shapes before the kernels are chosen, so it reserves room for states."""
-    if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in (x, *parameters)])):
+    if not torch.is_grad_enabled():
         return "none"
     if not torch.compiler.is_compiling():
-        return "any"
+        return "any" if torch._C._any_requires_grad(x, *parameters) else "none"
+    if not any(tensor.requires_grad for tensor in (x, *parameters)):
+        return "none"
     on_triton = (requested_backend(backend) or ("triton" if x.is_cuda else None)) == "triton"
     A_logs = parameters[3]
     return "reserved" if on_triton and A_logs.dim() == 2 and A_logs.shape[1] in TUNED_STATES else "none"

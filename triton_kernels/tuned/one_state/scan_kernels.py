@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fastcrop.triton_kernels.activations import silu
 from fastcrop.triton_kernels.common import reveal
-from fastcrop.triton_kernels.recurrence import decay_rate, softplus
+from fastcrop.triton_kernels.recurrence import decay_rate, softplus, softplus_slope
 from fastcrop.triton_kernels.selective_scan.arguments import CHUNK, PLANES
 from fastcrop.triton_kernels.tuned.common import indices, narrow, opaque, widen
 from fastcrop.triton_kernels.tuned.one_state.strip import (
@@ -180,17 +180,19 @@ def _locate_inputs(scan: gl.tuple, strides: gl.tuple, block: Block, V: Options) 
 
 
 @gluon.jit
-def _step_size(z: gl.tensor, PRECISE: gl.constexpr, strip: gl.tensor, block: Block, V: Options) -> tuple:
-    """dt and its slope. Past the end both are zero, which leaves the state and the adjoint alone."""
-    if V.SOFTPLUS:
-        dt, slope = softplus(z, PRECISE)
-    else:
-        dt, slope = z, gl.full((CHANNELS, STEPS), 1.0, gl.float32, _TILE)
+def _zero_past_the_end(tile: gl.tensor, strip: gl.tensor, block: Block) -> gl.tensor:
     left = block.length - strip * STEPS
     if left < STEPS:
-        inside = indices(CHANNELS, STEPS, _TILE)[1] < left
-        dt, slope = gl.where(inside, dt, 0.0), gl.where(inside, slope, 0.0)
-    return dt, slope
+        tile = gl.where(indices(CHANNELS, STEPS, _TILE)[1] < left, tile, 0.0)
+    return tile
+
+
+@gluon.jit
+def _step_size(z: gl.tensor, PRECISE: gl.constexpr, strip: gl.tensor, block: Block, V: Options) -> gl.tensor:
+    """Past the end it is zero, which leaves the state and the adjoint alone."""
+    if V.SOFTPLUS:
+        z = softplus(z, PRECISE)[0]
+    return _zero_past_the_end(z, strip, block)
 
 
 @gluon.jit
@@ -230,7 +232,7 @@ def one_state_scan_forward(
         B, C = [_share_steps(values) for values in fetched]
         async_copy.wait_group(0)
         fetched = _fetch(buffers, 1 - slot, inputs, BC, strip + 1, block, V)
-        dt = _step_size(_read_tile(buffers[1], slot) + bias, PRECISE, strip, block, V)[0]
+        dt = _step_size(_read_tile(buffers[1], slot) + bias, PRECISE, strip, block, V)
         u = _read_tile(buffers[0], slot)
         decays, drives = gl.exp2(dt * rate), dt * (u * _read_steps(B))
         h, carry = enter_runs(decays, drives, carry, False)
@@ -283,7 +285,8 @@ def one_state_scan_backward(
         async_copy.wait_group(0)
         fetched = _fetch(buffers, 1 - slot, inputs, BC, strip - 1, block, V)
         h = gl.load(checkpoints + strip, real & _is_inside(strip * STEPS + run * RUN, block), 0.0)
-        dt, slope = _step_size(_read_tile(buffers[1], slot) + bias, PRECISE, strip, block, V)
+        delta = _read_tile(buffers[1], slot) + bias
+        dt = _step_size(delta, PRECISE, strip, block, V)
         decays, dy = gl.exp2(dt * rate), _read_tile(buffers[-1], slot)
         if scan.z is not None:
             u, gate = _read_tile(buffers[0], slot), silu(_read_tile(buffers[2], slot))
@@ -294,7 +297,11 @@ def one_state_scan_backward(
 
         u = _read_tile(buffers[0], slot)
         d_dt, du, terms, dA, d_skip = gradients(g, dt, decays, rate, u, _read_steps(B), dy, h, dA, d_skip)
-        d_delta = d_dt * slope
+        if V.SOFTPLUS:
+            if PRECISE or scan.z is not None:  # registers are too few to keep it
+                delta = _read_tile(buffers[1], opaque(slot)) + bias
+            d_dt *= softplus_slope(delta, dt)
+        d_delta = _zero_past_the_end(d_dt, strip, block)
         d_bias += as_tile(gl.sum(d_delta.reshape(CHANNELS, 4, RUN), 2))
         _write_tile(partials.u, du + skip * dy, strip, block, V)
         _write_tile(partials.delta, d_delta, strip, block, V)
