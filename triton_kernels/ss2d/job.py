@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from fastcrop.triton_kernels.common import ceil_div
+from fastcrop.triton_kernels.common import ceil_div, disguise
 from fastcrop.triton_kernels.launcher import Launch
 from fastcrop.triton_kernels.ss2d.arguments import (
     Inputs,
@@ -104,11 +104,13 @@ def _finishing(shape: Shape, dtype: torch.dtype, planes: int, *parts: int) -> La
     batch, H, W, D, R, N, P = shape
     block_pixels, block = 64 if dtype == torch.float32 else 128, 32 if D % 64 else 64
     tiles = ceil_div(batch * H * W, block_pixels) * ceil_div(D, block)
+    chunks = sum(ceil_div(4 * D * each, CHUNK.value) for each in (R + 2 * N, R, 1, N, 1))
     return Launch(
         ss2d_finish,
-        (ceil_div(4 * (R + 2 * N) * D, CHUNK.value) + tiles,),
+        (chunks + tiles,),
+        parts=tuple(map(disguise, parts)),
         pixels=batch * H * W,
-        **dict(zip(["weight_parts", "bias_parts", "A_parts", "D_parts"], parts, strict=True)),
+        CHUNKS=chunks,
         PLANES=planes,
         D=D,
         R=R,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from fastcrop.triton_kernels.common import dot, steps
+from fastcrop.triton_kernels.common import dot, reveal, steps
 
 CHUNK = tl.constexpr(1024)  # numbers of a parameter that one program takes
 
@@ -57,17 +57,15 @@ def _sum_parts(
     return total
 
 
-@triton.jit(do_not_specialize=["pixels", "weight_parts", "bias_parts", "A_parts", "D_parts"])
+@triton.jit(do_not_specialize=["pixels"])
 def ss2d_finish(
     partials: tl.tuple,
     gradients: tl.tuple,
+    parts: tl.tuple,
     d_projection_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     pixels: tl.tensor,
-    weight_parts: tl.tensor,
-    bias_parts: tl.tensor,
-    A_parts: tl.tensor,
-    D_parts: tl.tensor,
+    CHUNKS: tl.constexpr,
     PLANES: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
@@ -76,24 +74,20 @@ def ss2d_finish(
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Every gradient, from `partials` in the same order, of which x_proj_weight's is still padded.
+    """Every gradient, from `partials` in the same order. x_proj_weight's is whole, but still padded.
 
-    The first programs take a chunk of each parameter, and the rest a tile of dx.
+    The first CHUNKS programs each take a chunk of a parameter, and the rest a tile of dx. `parts` holds
+    the last four partials' disguised counts.
     """
     USED: tl.constexpr = R + 2 * N
-    CHUNKS: tl.constexpr = (4 * USED * D + CHUNK - 1) // CHUNK
+    MATRIX_CHUNKS: tl.constexpr = (4 * USED * D + CHUNK - 1) // CHUNK
     program = tl.program_id(0)
-    if program < CHUNKS:
+    if program < MATRIX_CHUNKS:
         i = program * CHUNK + tl.arange(0, CHUNK)
-        inside = i < 4 * USED * D
-        tl.store(
-            gradients[1] + i, tl.load(partials[1] + i + i // (USED * D) * ((P - USED) * D), inside), inside
-        )
-        _sum_chunk(partials[2], gradients[2], program, weight_parts, 4 * D * R)
-        # Counted from the end, these have programs to themselves.
-        _sum_chunk(partials[3], gradients[3], CHUNKS - 1 - program, bias_parts, 4 * D)
-        _sum_chunk(partials[4], gradients[4], CHUNKS - 1 - program, A_parts, 4 * D * N)
-        _sum_chunk(partials[5], gradients[5], CHUNKS - 1 - program, D_parts, 4 * D)
+        padded, inside = i + i // (USED * D) * ((P - USED) * D), i < 4 * USED * D
+        tl.store(gradients[1] + i, tl.load(partials[1] + padded, inside), inside)
+    elif program < CHUNKS:
+        _sum_parameters(partials[2:], gradients[2:], parts, program - MATRIX_CHUNKS, D, R, N)
     else:
         BLOCKS: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
         first = ((program - CHUNKS) // BLOCKS).to(tl.int64) * BLOCK_PIXELS
@@ -117,20 +111,30 @@ def ss2d_finish(
 
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if a.dtype.is_fp32() and cuda_capability_geq(
-        8, 0
-    ):  # errs by 3e-6, at half the cost of three TF32 products
+    """For fp32, three bf16 products err by 3e-6, at half the cost of three in TF32."""
+    if a.dtype.is_fp32() and cuda_capability_geq(8, 0):
         return tl.dot(a, b, total, input_precision="bf16x3")
     else:
         return dot(a, b, total)
 
 
 @triton.jit
-def _sum_chunk(
-    parts_ptr: tl.tensor, total_ptr: tl.tensor, chunk: tl.tensor, parts: tl.tensor, SIZE: tl.constexpr
+def _sum_parameters(
+    partials: tl.tuple,
+    gradients: tl.tuple,
+    parts: tl.tuple,
+    chunk: tl.tensor,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:
-    if chunk * CHUNK < SIZE:
-        i = chunk * CHUNK + tl.arange(0, CHUNK)
-        tl.store(
-            total_ptr + i, _sum_parts(parts_ptr, i, i < SIZE, tl.full((), SIZE, tl.int64), parts, 8), i < SIZE
-        )
+    """Finds the chunk's parameter first, so that the loop is compiled only once."""
+    partial, gradient, count, size = partials[0], gradients[0], parts[0], tl.full((), 4 * D * R, tl.int32)
+    for later in tl.static_range(1, 4):
+        if chunk * CHUNK >= size:
+            chunk -= tl.cdiv(size, CHUNK)
+            partial, gradient, count = partials[later], gradients[later], parts[later]
+            size = tl.full((), 4 * D * (N if later == 2 else 1), tl.int32)
+    i = chunk * CHUNK + tl.arange(0, CHUNK)
+    total = _sum_parts(partial, i, i < size, size.to(tl.int64), reveal(count).to(tl.int32), 8)
+    tl.store(gradient + i, total, i < size)

@@ -32,26 +32,36 @@ def as_tile(values: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unstack(tile: gl.tensor) -> tuple:
-    """A tuple of the runs' steps, each (channels, 4)."""
-    if tile.shape[1] == 4:
-        return (as_tile(tile),)
+    """A tuple of the runs' 8 or 16 steps, each (channels, 4)."""
+    if tile.shape[1] == 64:
+        return _split_bits(tile.reshape(tile.shape[0], 4, 2, 2, 2, 2))
     else:
-        HALF: gl.constexpr = tile.shape[1] // 2
-        early, late = tile.reshape(tile.shape[0], 4, 2, HALF // 4).permute(0, 1, 3, 2).split()
-        return unstack(as_tile(early.reshape(tile.shape[0], HALF))) + unstack(
-            as_tile(late.reshape(tile.shape[0], HALF))
-        )
+        return _split_bits(tile.reshape(tile.shape[0], 4, 2, 2, 2))
+
+
+@gluon.jit
+def _split_bits(values: gl.tensor) -> tuple:
+    if len(values.shape) == 2:
+        return (as_tile(values),)
+    else:
+        even, odd = [_split_bits(half) for half in values.split()]
+        steps = ()
+        for i in gl.static_range(len(even)):
+            steps += (even[i], odd[i])
+        return steps
 
 
 @gluon.jit
 def stack(steps: gl.tuple) -> gl.tensor:
+    return as_tile(_join_bits(steps).reshape(steps[0].shape[0], 4 * len(steps)))
+
+
+@gluon.jit
+def _join_bits(steps: gl.tuple) -> gl.tensor:
     if len(steps) == 1:
         return steps[0]
     else:
-        CHANNELS: gl.constexpr = steps[0].shape[0]
-        halves = gl.join(stack(steps[: len(steps) // 2]), stack(steps[len(steps) // 2 :]))
-        halves = halves.reshape(CHANNELS, 4, len(steps) // 2, 2).permute(0, 1, 3, 2)
-        return as_tile(halves.reshape(CHANNELS, 4 * len(steps)))
+        return gl.join(_join_bits(steps[0::2]), _join_bits(steps[1::2]))
 
 
 @gluon.jit
