@@ -56,7 +56,7 @@ class Fused(nn.Module):
             if not (change := later_change(self)):
                 return self._fused_forward(x, self.fused_form)
             if not torch.compiler.is_compiling():
-                _announce_once(f"runs a patched layer's own forward, since {change}; patch it again to retry")
+                _announce_once(f"went back to a patched layer's own forward, since {change}")
         unfused = getattr(self, "_unfused_forward", None) or super().forward
         return unfused(x, *args, **kwargs)
 

@@ -47,6 +47,8 @@ def inside(*folders):
             yield changes
         finally:
             forget_projects()
+            for name in [name for name in sys.modules if name.startswith("mmcv")]:  # it registers a model only once
+                del sys.modules[name]
             for name in [
                 name for name, module in sys.modules.items() if module and belongs_to_a_project(module)
             ]:
