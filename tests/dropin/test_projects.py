@@ -29,7 +29,8 @@ def _offline(installed, monkeypatch):
 
 
 def belongs_to_a_project(module):
-    places = [vars(module).get("__file__"), *getattr(vars(module).get("__path__"), "_path", ())]
+    names = getattr(module, "__dict__", {})  # lazy modules would import something for a plain getattr
+    places = [names.get("__file__"), *getattr(names.get("__path__"), "_path", ())]
     return any(str(place).startswith(str(ROOT)) for place in places)
 
 
@@ -47,12 +48,11 @@ def inside(*folders):
             yield changes
         finally:
             forget_projects()
-            for name in [name for name in sys.modules if name.startswith("mmcv")]:  # it registers a model only once
-                del sys.modules[name]
-            for name in [
-                name for name, module in sys.modules.items() if module and belongs_to_a_project(module)
-            ]:
-                del sys.modules[name]
+            for name, module in list(sys.modules.items()):
+                if belongs_to_a_project(module) or name.startswith(
+                    "mmcv"
+                ):  # which registers a model only once
+                    del sys.modules[name]
 
 
 def build(project, changes):
@@ -105,7 +105,7 @@ def flop_count(model, inputs):
 
 def use_their_references(changes):
     """Wherever the project's code has a function beside its `_ref` twin, every module gets the twin."""
-    modules = [module for module in list(sys.modules.values()) if module and belongs_to_a_project(module)]
+    modules = [module for module in list(sys.modules.values()) if belongs_to_a_project(module)]
     twins = {}
     for names in map(vars, modules):
         for stem in "selective_scan", "mamba_inner", "bimamba_inner":
