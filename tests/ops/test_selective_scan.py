@@ -1,6 +1,7 @@
 """`fastcrop.selective_scan` against the float64 reference."""
 
 import cmath
+import math
 from functools import partial
 
 import pytest
@@ -138,6 +139,19 @@ def test_decays_that_underflow_beside_weak_ones(backend, device):
     inputs = scan_inputs(1, 3, 9, 2, device=device)
     inputs["A"][1, 0] = -1e4
     check(inputs, backend)
+
+
+def test_steep_decays_beside_weak_ones_with_large_inputs(backend, device):
+    inputs = scan_inputs(1, 3, 70, 2, gated=True, device=device)
+    inputs |= {name: inputs[name] * 300 for name in ["u", "delta", "B", "C", "z"]}
+    inputs["A"] *= torch.tensor([math.exp(8), 1e-4], device=device)
+    check(inputs, backend)
+
+
+def test_a_long_sequence_split_with_a_gradient_through_its_last_state(backend, device):
+    inputs = scan_inputs(1, 2, 260, 1, device=device)
+    inputs["A"] /= 100  # so that it reaches the first chunk
+    check(inputs, backend, through_last_state=True)
 
 
 def test_a_nan_made_on_a_gpu_is_not_lost(backend, device):

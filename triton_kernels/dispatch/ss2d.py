@@ -7,17 +7,16 @@ from torch import Tensor
 
 from fastcrop.triton_kernels.choice import planned
 from fastcrop.triton_kernels.common import aligned
-from fastcrop.triton_kernels.selective_scan.arguments import TUNED_STATES
+from fastcrop.triton_kernels.dispatch.families import tuned_family
 from fastcrop.triton_kernels.ss2d.arguments import Kept
 from fastcrop.triton_kernels.ss2d.job import Job, shape_of
-from fastcrop.triton_kernels.tuned import many_states, one_state
 
 
 @planned
 def _job(x_shape: Sequence[int], R: int, N: int, dtype: torch.dtype, device: torch.device) -> Job:
     shape = shape_of(x_shape, R, N, dtype)
-    family = one_state if N == 1 else many_states
-    return Job(shape, dtype, family.plan_ss2d(shape, dtype, device) if N in TUNED_STATES else None)
+    family = tuned_family(N)
+    return Job(shape, dtype, family.plan_ss2d(shape, dtype, device) if family else None)
 
 
 def _job_for(x: Tensor, parameters: Sequence[Tensor]) -> Job:

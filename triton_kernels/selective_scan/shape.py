@@ -35,13 +35,9 @@ class Shape(NamedTuple):
     strides: Strides
 
     @classmethod
-    def of(cls, scan: Scan, softplus: bool, y: Tensor) -> "Shape":
-        u, delta, _, B, C, D, z, bias = scan
-        batch, groups, states, length = B.shape
-        gate = None if z is None else z.stride()
-        strides = Strides(u.stride(), delta.stride(), B.stride(), C.stride(), gate, y.stride())
-        options = u.dtype, y.dtype, softplus, D is not None, bias is not None
-        return cls(batch, u.shape[1], groups, states, length, *options, strides)
+    def of(cls, description: tuple[Any, ...]) -> "Shape":
+        (batch, groups, states, length), dim, *options, strides = description
+        return cls._make((batch, dim, groups, states, length, *options, Strides._make(strides)))
 
     @property
     def gated(self) -> bool:
@@ -71,6 +67,20 @@ class Shape(NamedTuple):
         return Strides._make(
             tuple(disguise(s // align) for s in strides or (0, 0)) for strides in self.outer_strides
         )
+
+
+def describe(scan: Scan, softplus: bool, y: Tensor) -> tuple[Any, ...]:
+    """A `Shape`'s contents in plain tuples, which every call can afford to make."""
+    u, delta, _, B, C, D, z, bias = scan
+    strides = (
+        u.stride(),
+        delta.stride(),
+        B.stride(),
+        C.stride(),
+        None if z is None else z.stride(),
+        y.stride(),
+    )
+    return B.shape, u.shape[1], u.dtype, y.dtype, softplus, D is not None, bias is not None, strides
 
 
 class Plan(Protocol):

@@ -122,14 +122,14 @@ def _sum_parameters(
     COLUMNS: tl.constexpr,
 ) -> None:
     size, row = (N + 2) * dim, tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in steps(tl.cdiv(parts, ROWS), loop_unroll_factor=8):
         part = done * ROWS + row
         totals += tl.load(
             partials + (part.to(tl.int64) * size + column), (part < parts) & (column < size), 0.0
         )
-    total, n, channel = tl.sum(totals, 0, keep_dims=True), column // dim, column % dim
+    total, n, channel = tl.sum(totals, 0), column // dim, column % dim
     tl.store(dA_ptr + (channel * N + n), total, n < N)
     if dD_ptr is not None:
         tl.store(dD_ptr + channel, total, n == N)

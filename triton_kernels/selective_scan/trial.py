@@ -9,7 +9,7 @@ from torch import Tensor
 from fastcrop.reference.selective_scan import selective_scan as reference
 from fastcrop.testing import exact_results, in_float64, scan_inputs
 from fastcrop.triton_kernels.selective_scan.arguments import PLANES, TUNED_STATES, Scan
-from fastcrop.triton_kernels.selective_scan.shape import Plan, Shape
+from fastcrop.triton_kernels.selective_scan.shape import Plan, Shape, describe
 
 
 def try_scan(
@@ -30,7 +30,7 @@ def try_scan(
     scan = Scan._make(inputs.get(name) for name in Scan._fields)
 
     dy = scan.u.flip(2).to(variant.y_dtype)
-    shape = Shape.of(scan, variant.softplus, dy)
+    shape = Shape.of(describe(scan, variant.softplus, dy))
     y, last_state = torch.empty_like(dy), scan.A.new_empty(2, dim, variant.N)
     checkpoints = scan.A.new_empty(shape.plane * (PLANES if variant.N in TUNED_STATES else 1))
     plan = make_plan(shape)

@@ -9,7 +9,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fastcrop.triton_kernels.common import LOG2_E
+from fastcrop.triton_kernels.tuned.common import opaque
 from fastcrop.triton_kernels.tuned.many_states import low_rank, tile, walker
+from fastcrop.triton_kernels.tuned.many_states.addresses import (
+    first_row,
+    load_dy,
+    saved_pointers,
+    state_pointers,
+    store_coefficients,
+    store_tile,
+    tile_mask,
+)
 from fastcrop.triton_kernels.tuned.many_states.layouts import (
     CHANNELS,
     HALF,
@@ -18,19 +28,7 @@ from fastcrop.triton_kernels.tuned.many_states.layouts import (
     WARPS,
     tile_layout,
 )
-from fastcrop.triton_kernels.tuned.many_states.place import (
-    Options,
-    Place,
-    Sizes,
-    first_row,
-    load_dy,
-    locate,
-    saved_pointers,
-    state_pointers,
-    store_coefficients,
-    store_tile,
-    tile_mask,
-)
+from fastcrop.triton_kernels.tuned.many_states.place import Options, Place, Sizes, locate
 
 _BATCHED = gl.constexpr(4)  # summaries loaded at once
 
@@ -55,7 +53,7 @@ def many_states_forward(
     u = tile.stage(staged, fetched, parameters, at, at.first_chunk, V)[0]
 
     for index in range(at.first_chunk, at.end_chunk):
-        chunk = _opaque(index)
+        chunk = opaque(index)
         ahead, z = tile.fetch(inputs, at, chunk + 1, V), tile.fetch_gate(inputs, at, chunk, V)
         saved, kept = saved_pointers(saved_ptr, plane, at, chunk, V)
         gl.store(saved, walker.stack(h), kept)
@@ -72,19 +70,24 @@ def many_states_forward(
         gl.store(last, walker.stack(h), real & (at.segment == at.sizes.segments - 1))
 
 
-@gluon.jit(do_not_specialize=["plane"])
+@gluon.jit(do_not_specialize=["primed", "plane"])
 def many_states_backward(
     inputs: gl.tensor,
     given: gl.tensor,
     saved_ptr: gl.tensor,
     summaries_ptr: gl.tensor,
     grads: gl.tensor,
+    primed: gl.tensor,
     plane: gl.tensor,
     sizes: Sizes,
     geometry: gl.tensor,
     V: Options,
 ) -> None:
-    """Recomputes each chunk's states from the one that forward saved. `grads` are partial sums."""
+    """Recomputes each chunk's states from the one that forward saved. `grads` are partial sums.
+
+    `primed` says whether the last state's gradient is real. As an option it would be a second kernel, and
+    the self-check would have tried only one.
+    """
     TILE: gl.constexpr = tile_layout(V.RANKS)
     at = locate(sizes, geometry, gl.program_id(1), V)
     last = at.end_chunk - 1
@@ -96,14 +99,14 @@ def many_states_backward(
         walker.allocate_tile(),
         walker.allocate_sums(V.N, V.GATED),
     )
-    adjoints = _cross_segments(_last_adjoints(given, at, V), summaries_ptr, at, True, V)
+    adjoints = _cross_segments(_last_adjoints(given, primed, at, V), summaries_ptr, at, True, V)
     u, slope = tile.stage(staged, fetched, parameters, at, last, V)
     dy_tile.store(dy)
 
     rates, dA, dD = parameters.rates, _zeros(V), tile.sum_own_steps(gl.zeros_like(u), V)
     d_bias, d_weights = dD, low_rank.no_d_weights(V) if V.RANKS else 0.0
     for done in range(at.end_chunk - at.first_chunk):
-        chunk, h = _opaque(last - done), walker.unstack(saved)
+        chunk, h = opaque(last - done), walker.unstack(saved)
         earlier = gl.maximum(chunk - 1, 0)
         ahead, saved = tile.fetch(inputs, at, earlier, V), _load_saved(saved_ptr, plane, at, earlier, V)
         dy_ahead, z_ahead = load_dy(given.dy, at, earlier, V), tile.fetch_gate(inputs, at, earlier, V)
@@ -180,7 +183,7 @@ def many_states_summarize(
         drive_tile.store(tile.gate(drive, z, V)[0] if BACK else dt * drive.to(gl.float32))
         tile.stage_coefficients(coefficients, fetched.C if BACK else fetched.B)
 
-        chunk = _opaque(
+        chunk = opaque(
             chunk - 1 if BACK else chunk + 1
         )  # still at least 0: the first segment never goes back
         fetched, z = tile.fetch(inputs, at, chunk, V), tile.fetch_gate(inputs, at, chunk, V)
@@ -233,20 +236,14 @@ def _load_saved(ptr: gl.tensor, plane: gl.tensor, at: Place, chunk: gl.tensor, V
 
 
 @gluon.jit
-def _last_adjoints(given: gl.tensor, at: Place, V: Options) -> tuple:
+def _last_adjoints(given: gl.tensor, primed: gl.tensor, at: Place, V: Options) -> tuple:
     if given.d_last_state is None:
         return _zeros(V)
     else:
         pointers, real = state_pointers(given.d_last_state, first_row(at), 1, at, V)
-        return walker.unstack(gl.load(pointers, real, 0.0))
+        return walker.unstack(gl.load(pointers, real & (primed != 0), 0.0))
 
 
 @gluon.jit
 def _zeros(V: Options) -> tuple:
     return (gl.zeros((WARPS, CHANNELS), gl.float32, WALKER),) * (V.N // WARPS)
-
-
-@gluon.jit
-def _opaque(index: gl.tensor) -> gl.tensor:
-    """Hides a loop's counter from LLVM, which would keep a 64-bit counter of its own for each address."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, is_pure=True, pack=1)

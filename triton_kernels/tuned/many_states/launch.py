@@ -31,7 +31,7 @@ def choose_tuned(ss2d: bool, states: int, width: int) -> list[bool]:
 @tunable
 def choose_registers(states: int, exact: bool, gated: bool, ranks: int) -> list[int]:
     """For backward: 168 lets three programs share a multiprocessor, if its shared memory does."""
-    crowded = (states == 16 and (gated or ranks > 16 or (exact and ranks > 0))) or ranks > 64
+    crowded = states == 16 and (ranks > 32 or (exact and (gated or ranks > 0)))
     return [255, 168] if crowded or gpu().shared_bytes < 128 * 1024 else [168, 255]
 
 
@@ -102,10 +102,18 @@ class Passes:
             plane=plane,
         )
 
-    def backward(self, inputs: Any, given: Given, saved: Tensor, plane: int, grads: Any) -> None:
+    def backward(
+        self, inputs: Any, given: Given, saved: Tensor, plane: int, grads: Any, primed: bool = False
+    ) -> None:
         summaries = self._summarized(inputs, given.dy, saved)
         self._backward(
-            inputs=inputs, given=given, saved_ptr=saved, summaries_ptr=summaries, grads=grads, plane=plane
+            inputs=inputs,
+            given=given,
+            saved_ptr=saved,
+            summaries_ptr=summaries,
+            grads=grads,
+            primed=int(primed),
+            plane=plane,
         )
 
     def _summarized(self, inputs: Any, dy: Tensor | None, saved: Tensor) -> Tensor:

@@ -76,9 +76,3 @@ def quad_sums_layout(states: int) -> Any:
     registers = [[0, 1], [0, 2], [0, 16], [0, 32], [0, 64]]
     lanes = [[0, 4], [0, 8], [1, 0], a, b]
     return gl.DistributedLinearLayout(registers, lanes, [[states, 0], c], [], [2 * states, 128])
-
-
-@gluon.jit
-def indices(ROW_COUNT: gl.constexpr, COLUMN_COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> tuple:
-    row = gl.arange(0, ROW_COUNT, gl.SliceLayout(1, LAYOUT))
-    return row[:, None], gl.arange(0, COLUMN_COUNT, gl.SliceLayout(0, LAYOUT))[None, :]

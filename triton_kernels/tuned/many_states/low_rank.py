@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fastcrop.triton_kernels.tuned.common import indices
+from fastcrop.triton_kernels.tuned.many_states.addresses import (
+    in_projection,
+    partial_image,
+    partial_row,
+)
 from fastcrop.triton_kernels.tuned.many_states.layouts import (
     CHANNELS,
     ROWS,
     STEPS,
     WARPS,
-    indices,
     rows_of_pixels,
     tile_layout,
 )
-from fastcrop.triton_kernels.tuned.many_states.place import (
-    Options,
-    Place,
-    partial_image,
-    partial_row,
-    projection_rows,
-)
+from fastcrop.triton_kernels.tuned.many_states.place import Options, Place
 from fastcrop.triton_kernels.tuned.products import (
     accumulate,
     accumulator,
@@ -73,7 +72,7 @@ def load_factors(inputs: gl.tensor, at: Place, V: Options) -> Factors:
 @gluon.jit
 def load_low_rank(inputs: gl.tensor, at: Place, chunk: gl.tensor, V: Options) -> gl.tensor:
     """(rank, step). Vector loads run on past R, into B and C, which meet weights of zero."""
-    pointers, rank, inside = projection_rows(
+    pointers, rank, inside = in_projection(
         inputs.projection, at.image, at, chunk, V.RANKS, rows_of_pixels(V.RANKS), V
     )
     return gl.load(pointers, inside & (rank < V.P), 0.0)
@@ -121,7 +120,7 @@ def project_back(
     factors: Factors, d_weights: gl.tensor, grads: gl.tensor, at: Place, chunk: gl.tensor, V: Options
 ) -> gl.tensor:
     """Stores the block's share of the low-rank step's gradient, and returns d_weights with this chunk's."""
-    pointers, rank, inside = projection_rows(grads.projection, partial_image(at), at, chunk, V.RANKS, _MMA, V)
+    pointers, rank, inside = in_projection(grads.projection, partial_image(at), at, chunk, V.RANKS, _MMA, V)
     zeros = gl.zeros((V.RANKS, STEPS), gl.float32, _MMA)
     d_low_rank = product(_operand(factors.weights, 0, True), _operand(factors.d_delta, 1), zeros)
     gl.store(pointers, d_low_rank, inside & (rank < V.R))

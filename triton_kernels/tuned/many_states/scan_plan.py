@@ -62,8 +62,9 @@ class ScanPlan:
     def backward(self, scan: Scan, dy: Tensor, d_last_state: Tensor | None, checkpoints: Tensor) -> Scan:
         if checkpoints.numel() == self._plane:  # forward did not know that backward would follow
             return self._portable.backward(scan, dy, d_last_state, checkpoints)
-        partials, given = self._gradients.allocate(scan), Given(dy, d_last_state)
-        self._passes.backward(scan, given, checkpoints, self._plane // self._shape.N, partials)
+        partials, primed = self._gradients.allocate(scan), d_last_state is not None
+        given = Given(dy, checkpoints if d_last_state is None else d_last_state)
+        self._passes.backward(scan, given, checkpoints, self._plane // self._shape.N, partials, primed)
         return self._gradients.finish(scan, partials)
 
 

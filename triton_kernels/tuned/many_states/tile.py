@@ -8,11 +8,7 @@ from triton.experimental.gluon import language as gl
 from fastcrop.triton_kernels.common import LOG2_E
 from fastcrop.triton_kernels.recurrence import decay_rate, softplus
 from fastcrop.triton_kernels.selective_scan.tile import sigmoid
-from fastcrop.triton_kernels.tuned.many_states.layouts import CHANNELS, ROWS, STEPS, WARPS
-from fastcrop.triton_kernels.tuned.many_states.low_rank import load_factors, load_low_rank, project
-from fastcrop.triton_kernels.tuned.many_states.place import (
-    Options,
-    Place,
+from fastcrop.triton_kernels.tuned.many_states.addresses import (
     load_coefficients,
     load_pixels,
     load_steps,
@@ -21,6 +17,9 @@ from fastcrop.triton_kernels.tuned.many_states.place import (
     tile_mask,
     tile_rows,
 )
+from fastcrop.triton_kernels.tuned.many_states.layouts import CHANNELS, ROWS, STEPS, WARPS
+from fastcrop.triton_kernels.tuned.many_states.low_rank import load_factors, load_low_rank, project
+from fastcrop.triton_kernels.tuned.many_states.place import Options, Place
 from fastcrop.triton_kernels.tuned.many_states.walker import Staged, owned, stack, unstack
 
 

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from fastcrop.triton_kernels.tuned.common import indices
 from fastcrop.triton_kernels.tuned.many_states.layouts import (
     CHANNELS,
     HALF,
@@ -21,7 +22,6 @@ from fastcrop.triton_kernels.tuned.many_states.layouts import (
     UNSWIZZLED,
     WALKER,
     WARPS,
-    indices,
     quad_sums_layout,
     state_layout,
     walker_registers,
