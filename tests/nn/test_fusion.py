@@ -172,7 +172,9 @@ def test_compile_and_export_leave_only_what_a_compiler_cannot_fuse(images):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=lambda module, _: graphs.append(module) or module)
     torch.testing.assert_close(compiled(images), model(images))
-    assert ours(graphs[0].graph) == {"ss2d", "depthwise_conv"}
+    # PyTorch 2.11 says that it is exporting whenever it compiles.
+    says_exporting = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(torch.zeros(()))
+    assert ours(graphs[0].graph) == ({"ss2d"} if says_exporting else {"ss2d", "depthwise_conv"})
     program = torch.export.export(model, (images,))
     torch.testing.assert_close(program.module()(images), model(images))
     assert ours(program.graph) == {"ss2d"}
