@@ -50,7 +50,9 @@ def train(seed: int, in_fp32: bool) -> tuple[float, float]:
         schedule.step()
         losses.append(loss.item())
     batches = [gratings() for _ in range(8)]
-    errors = [relative_error(gradient(model, batch, True), gradient(model, batch, False)) for batch in batches]
+    errors = [
+        relative_error(gradient(model, batch, True), gradient(model, batch, False)) for batch in batches
+    ]
     return fmean(losses[-STEPS // 4 :]), fmean(errors)
 
 
@@ -58,4 +60,7 @@ if __name__ == "__main__":
     for in_fp32 in True, False:
         losses, errors = zip(*(train(seed, in_fp32) for seed in range(SEEDS)), strict=True)
         by_seed = ", ".join(f"{loss:.3f}" for loss in losses)
-        print(f"{in_fp32=}: loss {fmean(losses):.3f} ({by_seed}), gradient error {fmean(errors):.2%}", flush=True)
+        print(
+            f"{in_fp32=}: loss {fmean(losses):.3f} ({by_seed}), gradient error {fmean(errors):.2%}",
+            flush=True,
+        )

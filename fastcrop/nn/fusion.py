@@ -73,9 +73,13 @@ def normalise(
     layer: Layer, x: Tensor, dtype: torch.dtype | None = None, backend: str | None = None
 ) -> Tensor:
     """layer(x). A LayerNorm writes `dtype`: by default autocast's, as the next product wants, or else x's."""
-    if not is_plain_norm(layer):
-        return layer(x)
-    return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
+    if is_plain_norm(layer):
+        return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
+    if isinstance(layer, nn.LayerNorm) and x.dtype == torch.float32 != getattr(
+        layer.weight, "dtype", x.dtype
+    ):
+        return normalise_in_float32(layer, x)  # a CPU's autocast would not widen 16-bit weights
+    return layer(x)
 
 
 def scan_and_norm(
@@ -126,7 +130,7 @@ def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:
 
 
 def normalise_in_float32(layer: nn.Module, y: Tensor) -> Tensor:
-    """A float16 map's sum can pass 65,504, so the norm's weights are widened to meet it."""
+    """With the norm's weights widened to meet y, such as a float16 map's sum, which can pass 65,504."""
     weights = {
         f"{prefix}.{name}".lstrip("."): weight.float()
         for prefix, module in layer.named_modules()

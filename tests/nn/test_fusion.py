@@ -150,6 +150,14 @@ def test_other_settings_of_the_same_modules_are_honoured(images):
     assert_all_close(results(model, images), unfused(model, images), 5 * TOLERANCE[torch.float32])
 
 
+def test_sixteen_bit_weights_under_autocast_with_a_hook(images):
+    model = small().eval().bfloat16()
+    with torch.autocast("cpu"):
+        fused = model(images)
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            assert relative_error(model(images), fused) < TOLERANCE[torch.bfloat16]
+
+
 @pytest.mark.parametrize("kind", ["v05", "v05_oncnorm"])
 def test_a_float16_replica_runs(kind):
     layer, x = SS2D(8, d_state=1, forward_type=kind).half(), torch.randn(2, 3, 4, 8).half()
@@ -173,7 +181,9 @@ def test_compile_and_export_leave_only_what_a_compiler_cannot_fuse(images):
     compiled = torch.compile(model, fullgraph=True, backend=lambda module, _: graphs.append(module) or module)
     torch.testing.assert_close(compiled(images), model(images))
     # PyTorch 2.11 says that it is exporting whenever it compiles.
-    says_exporting = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(torch.zeros(()))
+    says_exporting = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(
+        torch.zeros(())
+    )
     assert ours(graphs[0].graph) == ({"ss2d"} if says_exporting else {"ss2d", "depthwise_conv"})
     program = torch.export.export(model, (images,))
     torch.testing.assert_close(program.module()(images), model(images))

@@ -14,7 +14,10 @@ CASES = {
     "add and norm": (NORM, lambda *size, dtype: add_norm_case((*size, 96), dtype)),
     "merge, norm and gate": (NORM, lambda *size, dtype: norm_case((*size, 96), dtype, planes=4)),
     "3x3": (CONVOLUTION, lambda n, *size, dtype: convolution_case("half of a map", n, size, 48, dtype)),
-    "channels last": (CONVOLUTION, lambda n, *size, dtype: convolution_case("channels last", n, size, 48, dtype)),
+    "channels last": (
+        CONVOLUTION,
+        lambda n, *size, dtype: convolution_case("channels last", n, size, 48, dtype),
+    ),
     "steps last": (CONVOLUTION, lambda n, *size, dtype: convolution_case("steps last", n, size, 6, dtype)),
 }
 

@@ -58,9 +58,8 @@ def check_scale(scale: object) -> None:
 def _empty_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, merge, dtype, sum_dtype, _ = arguments
     shape = x.shape[1:] if merge else x.shape
-    return x.new_empty(shape if dtype else 0, dtype=dtype), x.new_empty(
-        shape if sum_dtype else 0, dtype=sum_dtype
-    )
+    y, total = (x.new_empty(shape if kind else 0, dtype=kind) for kind in (dtype, sum_dtype))
+    return y, total
 
 
 def _forward(
@@ -114,8 +113,10 @@ def _backward(
     residual_dtype: torch.dtype | None,
     backend: str | None,
 ) -> list[Tensor]:
-    """Given what was normalised: the weight's and bias's gradients stacked, x's, and those that apply of
-    the residual's and the gate's."""
+    """The gradients of the weight and bias (stacked), of x and, if wanted, of the residual and the gate.
+
+    Here `x` is what forward normalised. Without a `residual_dtype`, the residual shares x's gradient.
+    """
     arguments = x, dy, d_sum, scale, weight, bias, gate, eps, rms, silu, x_dtype, residual_dtype
     grads = backends.run("backward", backend if x.numel() else "reference", *arguments)
     return [grad for grad in grads if grad is not None]
