@@ -47,6 +47,10 @@ class KeyTile {
     const char* source = array.at(image, head, first);
     if (few_queries && array.dtype == kFloat32 && array.strides[3] == sizeof(float) && size % kBlock == 0) {
       rows = {reinterpret_cast<const float*>(source), kBlock, array.strides[2] / int64_t(sizeof(float))};
+      // Rows of split heads are too far apart for the processor to fetch ahead by itself.
+      for (int key = 0; key < count; ++key) {
+        for (int64_t d = 0; d < size; d += kBlock) __builtin_prefetch(row(key) + d, 0, 2);
+      }
       return;
     }
     for (int key = 0; key < count; ++key) {

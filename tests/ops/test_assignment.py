@@ -130,3 +130,15 @@ def test_a_cuda_graph_replays_it_on_new_costs():
     cost.normal_()
     graph.replay()
     assert torch.equal(matches, assign(cost, valid, backend="reference"))
+
+
+def test_under_vmap_and_differentiation():
+    cost, valid = torch.rand(3, 4, 4), torch.ones(4, dtype=torch.bool)
+    matches = assign(cost, valid)
+
+    def total(cost):
+        return cost.gather(1, assign(cost, valid)[:, None]).sum()
+
+    chosen = torch.nn.functional.one_hot(matches, 4).float()
+    assert torch.equal(torch.func.vmap(torch.func.grad(total))(cost), chosen)
+    assert torch.equal(torch.func.jacfwd(total)(cost[0]), chosen[0])
