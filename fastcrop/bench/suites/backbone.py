@@ -25,7 +25,11 @@ Row = tuple[int, int, bool, bool]  # batch, image size, whether backward is run 
 
 def rows(settings: Settings) -> list[Row]:
     if not settings.on_gpu:
-        shapes = [(1, 512, False)] if settings.quick else [(1, 224, False), (1, 512, False), (1, 224, True), (8, 224, True)]
+        shapes = (
+            [(1, 512, False)]
+            if settings.quick
+            else [(1, 224, False), (1, 512, False), (1, 224, True), (8, 224, True)]
+        )
         return [(*shape, False) for shape in shapes]
     if settings.quick:
         return [(16, 512, True, False)]

@@ -59,8 +59,8 @@ def _encoders() -> tuple[Any, Any]:
     transformers = import_extra("transformers", extra="teacher")
     try:
         dino = transformers.Dinov2Model.from_pretrained(
-            _DINO, use_safetensors=True, attn_implementation="eager"
+            _DINO, use_safetensors=True, attn_implementation="eager", use_kernels=False
         )
         return dino.eval(), pretrained_resnet(imagenet_resnet_file()).eval()
-    except OSError as error:  # which the cache would lay at the door of every photograph in turn
+    except (OSError, ValueError) as error:  # which the cache would blame on every photograph in turn
         raise ImportError(f"the teacher's encoders come from Hugging Face: {error}") from error
