@@ -41,7 +41,7 @@ PRESETS = {
             backbone=replace(ANCHORED_MODEL.backbone, depths=(1, 2, 4)),
             distilled=True,
         ),
-        replace(SCHEDULE, epochs=32, backbone_learning_rate=2e-3, warmup_steps=100, validate_every=4),
+        replace(SCHEDULE, epochs=72, backbone_learning_rate=2e-3, warmup_steps=100, validate_every=4),
     )
 }
 _LOSS_WEIGHTS = LOSS_WEIGHTS | {"subject": 1.0, "face_cells": 0.2, "face_places": 0.6}

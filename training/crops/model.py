@@ -55,7 +55,8 @@ class BoxScorer(nn.Module, ABC):
 
     def forward(self, images: Tensor, size: Tensor) -> Proposals:
         scores, importance = self.score(images, size, self.candidates(images, size))
-        return Proposals(*self.selector(scores), importance)
+        corners, chances = self.selector(scores)
+        return Proposals(corners, chances, importance)
 
     def propose(self, images: Tensor, size: Tensor, saliency: Tensor | None = None) -> Proposals:
         return self(images, size)

@@ -62,6 +62,7 @@ class Step:
             self.use_graphs()
 
     def use_graphs(self) -> None:
+        parts: dict[str, Callable[[list[Batch]], Batch]]
         parts = {"forward and backward": self._differentiate, "the optimiser's step": self._optimise}
         whole = {"the step": self.update} if self._shared is None else parts
         self.graphs = [GraphedStep(run, name, self.learner.device, self._say) for name, run in whole.items()]

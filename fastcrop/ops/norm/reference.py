@@ -17,7 +17,10 @@ def plain_form(x: Tensor, *arguments: Any) -> tuple[Any, Tensor]:
     x = x.sum(0) if merge else x
     if sum_dtype:
         x = cast(residual_sum(*widened(x, residual, scale)), sum_dtype)
-    return cast(norm(*widened(x, weight, bias, gate), eps, rms, silu), dtype) if dtype else None, x
+    if not dtype:
+        return None, x
+    wide, weight, bias, gate = widened(x, weight, bias, gate)
+    return cast(norm(wide, weight, bias, gate, eps, rms, silu), dtype), x
 
 
 def forward(*arguments: Any) -> tuple[Tensor | None, ...]:

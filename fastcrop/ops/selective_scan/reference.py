@@ -23,7 +23,8 @@ def forward(
     u, delta, A, B, C, D, z, delta_bias = _widened(scan)
     walk = zip(states(u, step_size(delta, delta_bias, softplus), A, B), by_step(C, u, A), strict=True)
     outputs, previous = [], torch.zeros_like(last_state)
-    entering = checkpoints[: plane_size(*u.shape, A.shape[1])].view(*u.shape[:2], -1, A.shape[1])
+    (batch, dim, L), N = u.shape, A.shape[1]
+    entering = checkpoints[: plane_size(batch, dim, L, N)].view(batch, dim, -1, N)
     for t, (h, C_t) in enumerate(walk):
         if t % CHUNK == 0:
             entering[:, :, t // CHUNK] = previous
