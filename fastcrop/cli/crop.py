@@ -112,11 +112,11 @@ def _to_standard_output(contents: bytes) -> str:
 
 def _to_file(name: str, photo: str, overwrite: bool) -> Callable[[bytes], str]:
     path = Path(name).resolve()
+    if not os.path.basename(name) or (path.exists() and not path.is_file()):
+        raise ValueError(f"{name!r} is not a file: --out takes a folder, and --output - is standard output")
     if path.exists():
-        if not path.is_file():
-            raise ValueError(f"{name} is not a file: --out takes a folder, and --output - is standard output")
-        source = os.fstat(0) if photo == STANDARD_STREAM else os.stat(photo)
-        if os.path.samestat(source, path.stat()):
+        source = 0 if photo == STANDARD_STREAM else photo  # standard input's descriptor
+        if os.path.exists(source) and os.path.samefile(source, path):
             raise FileExistsError(f"{name} is the photograph itself, which is never replaced")
         if not overwrite:
             raise FileExistsError(f"{name} exists; --overwrite replaces it")

@@ -2,9 +2,12 @@
 
 import os
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import NamedTuple, Self
+
+from PIL import Image
 
 from fastcrop.training.photos.finding import Found, Skipped, search_folder
 from fastcrop.training.photos.formats import File, name_of
@@ -28,6 +31,7 @@ class PhotoInputs(NamedTuple):
     @classmethod
     def gather(cls, args: Namespace, out: Path | None) -> Self:
         """What an earlier run saved in `out` is not taken for new photographs."""
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
         photos: dict[File, Found] = {}
         others: list[Skipped | Exception] = []
         for name in dict.fromkeys(args.photos):
@@ -35,7 +39,7 @@ class PhotoInputs(NamedTuple):
                 contents = _read_standard_input()
                 photos[contents] = Found(contents)
             elif not os.path.isdir(name):
-                photos.setdefault(name, Found(name))
+                photos.setdefault(_spelling(name), Found(name))
             else:
                 for entry in search_folder(name, recursive=args.recursive, avoid=out):
                     if not isinstance(entry, Found):
@@ -43,12 +47,17 @@ class PhotoInputs(NamedTuple):
                     elif out is not None and is_our_output(name_of(entry.source), out):
                         others.append(Skipped(entry.source, "an earlier run made it"))
                     else:
-                        photos.setdefault(entry.source, entry)
+                        photos.setdefault(_spelling(name_of(entry.source)), entry)
         return cls(list(photos.values()), others)
 
     @property
     def sources(self) -> list[File]:
         return [photo.source for photo in self.photos]
+
+
+def _spelling(name: str) -> str:
+    """One for "a.jpg" and "./a.jpg". Links stay apart, as each has a name to give its crops."""
+    return str(Path(name).absolute())
 
 
 def _read_standard_input() -> bytes:

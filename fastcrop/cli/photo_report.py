@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 
 from fastcrop.cli.photo_inputs import PhotoInputs
+from fastcrop.training.photos.encoding import saved_without
 from fastcrop.training.photos.finding import Skipped
 from fastcrop.training.photos.formats import name_of
 from fastcrop.training.runtime.progress import progress_bar
@@ -56,7 +57,7 @@ class PhotoReport:
             self._print("\n".join(map(_printable, lines)))
         if left_out := record.get("left_out"):
             self._incomplete += 1
-            self._say(f"{record['path']}: saved without {' and '.join(left_out)}")
+            self._say(saved_without(record["path"], left_out))
         self._count("done")
 
     def skipped(self, skipped: Skipped) -> None:

@@ -115,7 +115,7 @@ def test_inputs_of_one_name_do_not_collide(crop):
     names = ["other/a.png", "other/A.png", "a.bmp", "a-2.png", f"{'é' * 120}1.png", f"{'é' * 120}2.png"]
     for seed, name in enumerate(names):
         scene(seed=seed).save(name)
-    status, records, _ = crop("a.png", "a.png", *names, "--json", "--out", "out")
+    status, records, _ = crop("a.png", "a.png", "./a.png", *names, "--json", "--out", "out")
     saved = [record["crops"][0]["file"] for record in records]
     assert (status, len({name.lower() for name in saved}), len(os.listdir("out"))) == (0, 7, 7)
     assert (saved[0], saved[4]) == ("out/a_crop1.png", "out/a-2_crop1.png")
@@ -171,6 +171,17 @@ def test_a_job_resumes_with_what_is_missing(crop):
     assert (crop(*job, "--aspect", "1:1")[0], crop.count) == (1, "0 done, 0 skipped, 3 failed")
     scene(seed=7).save("a.png")
     assert (crop(*job, "--overwrite")[0], crop.count) == (0, "1 done, 2 skipped, 0 failed")
+
+
+def test_a_file_without_a_mark_is_skipped_only_if_it_is_a_whole_picture(crop):
+    scene().save("a_crop1.png")
+    job = ["a.png", "--out", ".", "--skip-existing"]
+    assert (crop(*job)[0], crop.count) == (0, "0 done, 1 skipped, 0 failed")
+    for length in 200, 0:
+        os.truncate("a_crop1.png", length)
+        status, _, (error,) = crop(*job)
+        assert (status, "is damaged" in error) == (1, True)
+    assert (crop(*job, "--overwrite")[0], crop.count) == (0, "1 done, 0 skipped, 0 failed")
 
 
 def test_what_a_folder_holds_besides_is_named_or_mirrored(crop):
@@ -285,6 +296,8 @@ def test_odd_names_stay_text(crop):
         (["a.png", "-o", "b.png", "--top", "2"], "one file holds one crop"),
         (["a.png", "-o", "b.png", "--format", "jpeg"], "does not match"),
         (["a.png", "-o", "empty"], "is not a file"),
+        (["a.png", "-o", "new/"], "is not a file"),
+        (["missing.png", "-o", "a.png", "--overwrite"], "missing.png: cannot be read"),
         (["a.png", "-o", "-", "--json"], "carries --json"),
         (["a.png", "-o", "./a.png", "--overwrite"], "is the photograph itself"),
     ],

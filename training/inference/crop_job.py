@@ -17,6 +17,7 @@ from fastcrop.training.photos.original import Original
 from fastcrop.training.photos.outputs import OutputFolder
 
 _PREVIEW = "_preview.jpg"
+_NOT_RESUMABLE = "is damaged, or was made with other options or before the photograph changed"
 
 
 class Cropped(NamedTuple):
@@ -36,9 +37,7 @@ class CropJob:
     with_crops: bool = True
     with_preview: bool = False
     skip_existing: bool = False
-    deliver: Callable[[bytes], str] | None = (
-        None  # takes each file in place of a folder, and says where it went
-    )
+    deliver: Callable[[bytes], str] | None = None  # in place of a folder; returns where the file went
 
     def run(self, cropper: Cropper, sources: Sequence[File]) -> Iterator[Cropped | Skipped | Failure]:
         """One outcome for each source, in order."""
@@ -137,5 +136,5 @@ class CropJob:
             if not missing:
                 raise _AlreadySaved
         for ending in missing:
-            self.folder.check(source, ending)
+            self.folder.check(source, ending, _NOT_RESUMABLE if self.skip_existing else "exists")
         return missing

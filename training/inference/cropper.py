@@ -1,6 +1,7 @@
 """The cropper, and its answer for one photograph."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,7 @@ from fastcrop.training.inference.proposals import (
 )
 from fastcrop.training.inference.request import Aspect, Place, Request, Size
 from fastcrop.training.photos import Source, read_photo
-from fastcrop.training.photos.encoding import Encoder, Encoding
+from fastcrop.training.photos.encoding import Encoder, Encoding, saved_without
 from fastcrop.training.photos.finding import find_photos
 from fastcrop.training.photos.formats import name_of
 from fastcrop.training.photos.original import Cut, Original
@@ -60,11 +61,20 @@ class CropResult:
             yield image
 
     def files(self, *, format: str | None = None, quality: int | None = None) -> Iterator[tuple[str, bytes]]:
-        """The suffix and contents of each crop's file."""
+        """The suffix and contents of each crop's file. A warning names what they cannot hold."""
         encoding = Encoding.parse(format, quality)
         encoder = Encoder(Original(self.source), encoding)
         options = [self.request.digest(encoding)] * len(self.crops)
-        return ((encoder.suffix, contents) for contents in encoder.files(self.cuts(), options))
+
+        def encoded() -> Iterator[tuple[str, bytes]]:
+            named = 0
+            for contents in encoder.files(self.cuts(), options):
+                if news := encoder.left_out[named:]:
+                    warnings.warn(saved_without(name_of(self.source), news), stacklevel=2)
+                    named += len(news)
+                yield encoder.suffix, contents
+
+        return encoded()
 
     def preview(self) -> Image.Image:
         """The ranked boxes beside the heat map."""
@@ -122,16 +132,18 @@ class Cropper:
         keep: Place | None = None,
         enlarge: bool = True,
         heat: bool = False,
+        recursive: bool = False,
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         """Each photograph of these files, folders and images, in order, with its result or its error."""
-        return self._map(photos, Request.parse(top, aspect, size, zoom, focus, keep, enlarge), heat)
+        request = Request.parse(top, aspect, size, zoom, focus, keep, enlarge)
+        return self._map(find_photos(photos, recursive=recursive), request, heat)
 
     def _map(
-        self, photos: Source | Iterable[Source], request: Request, heat: bool
+        self, photos: list[Source], request: Request, heat: bool
     ) -> Iterator[tuple[Source, CropResult | Failure]]:
         return (
             (source, outcome if isinstance(outcome, Failure) else outcome.results[0])
-            for source, outcome in self.analyse(find_photos(photos), [request], heat=heat)
+            for source, outcome in self.analyse(photos, [request], heat=heat)
         )
 
     def analyse(

@@ -122,12 +122,12 @@ def predict_photos(
 
 
 def predict_one(
-    photo: Source, predict: Callable[[Source], Iterable[tuple[Source, Result | Failure]]], batched: str
+    photo: Source, predict: Callable[[list[Source]], Iterable[tuple[Source, Result | Failure]]], batched: str
 ) -> Result:
     """Its result, or its error raised. `batched` names the method that takes many."""
     if isinstance(photo, list | tuple) or (isinstance(photo, str | os.PathLike) and os.path.isdir(photo)):
         raise ValueError(f"photo must be one file, its bytes or an image; {batched} takes lists and folders")
-    ((_, result),) = predict(photo)
+    ((_, result),) = predict([photo])
     if isinstance(result, Failure):
         raise result
     return result

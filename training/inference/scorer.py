@@ -39,7 +39,7 @@ class Score:
 
 
 class Scorer:
-    """Scores the composition of photographs. `weights` is the authors' samp_net.pth, or a file of ours.
+    """Scores the composition of photographs. Without `weights`, the authors' are fetched once.
 
     >>> Scorer("samp_net.pth")("photo.jpg").score
     """
@@ -55,10 +55,14 @@ class Scorer:
         """The score of one file, its bytes or a PIL image."""
         return predict_one(photo, self.map, "Scorer.map")
 
-    def map(self, photos: Source | Iterable[Source]) -> Iterator[tuple[Source, Score | Failure]]:
+    def map(
+        self, photos: Source | Iterable[Source], *, recursive: bool = False
+    ) -> Iterator[tuple[Source, Score | Failure]]:
         """Each photograph of these files, folders and images, in order, with its score or its error."""
         prepare = partial(read_inputs, config=self.model.config)
-        return predict_photos(find_photos(photos), prepare, self._predict, self.batch_size)
+        return predict_photos(
+            find_photos(photos, recursive=recursive), prepare, self._predict, self.batch_size
+        )
 
     @torch.inference_mode()
     def _predict(self, inputs: list[dict[str, Tensor]]) -> list[Score]:

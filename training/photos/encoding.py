@@ -148,16 +148,24 @@ class Encoder:
 
     def _storable(self, images: list[Image.Image]) -> tuple[list[Image.Image], bytes | None]:
         profile = self._header.profile
-        if self._format == "JPEG" and images[0].has_transparency_data:
-            alpha = images[0].getchannel("A")
-            if alpha.getextrema() != (255, 255) and "its transparency" not in self.left_out:
-                self.left_out.append("its transparency")
-            images = [over_white(images[0].convert(images[0].mode[:-1]), alpha)]
+        if self._format in ("JPEG", "GIF"):
+            images = [self._flattened(image) if image.has_transparency_data else image for image in images]
         if len({image.mode for image in images}) > 1:  # only some of a GIF's frames may be transparent
             images = [image.convert("RGBA") for image in images]
         if images[0].mode in _MODES[self._format]:
             return images, profile
         return [to_srgb(image, profile, keep_alpha=True) for image in images], None
+
+    def _flattened(self, image: Image.Image) -> Image.Image:
+        """Over white. A GIF keeps what is wholly clear, but would show a faint shadow as solid."""
+        alpha, gif = image.getchannel("A"), self._format == "GIF"
+        loss = "its partial transparency" if gif else "its transparency"
+        if any(alpha.histogram()[gif:255]) and loss not in self.left_out:
+            self.left_out.append(loss)
+        flat = over_white(image.convert(image.mode[:-1]), alpha)
+        if gif:
+            flat.putalpha(alpha.point(lambda level: level and 255))
+        return flat
 
     def _options(self) -> Options:
         header, quality = self._header, self._quality
@@ -167,8 +175,11 @@ class Encoder:
                 return own
             return {"qtables": _jpeg_tables(quality or _QUALITIES["JPEG"]), "subsampling": own["subsampling"]}
         if self._format == "WEBP":
-            lossless = quality is None and header.format == "WEBP" and header.lossless
-            return {"lossless": True} if lossless else {"quality": quality or _QUALITIES["WEBP"]}
+            exact = quality is None and header.lossless
+            if exact and header.format == "WEBP":
+                return {"lossless": True}
+            # A frame of few colours, as a GIF's is, is often smaller without loss.
+            return {"quality": quality or _QUALITIES["WEBP"], "allow_mixed": exact and self._animated}
         return _LOSSLESS_OPTIONS[self._format]
 
     def _timing(self, picture: Picture) -> Options:
@@ -188,6 +199,10 @@ class Encoder:
         if self._format == "WEBP" and not header.lossless:
             return [{"quality": quality} for quality in _LOWER_WEBP_QUALITIES]
         return [{"compress_level": 6}] if self._format == "PNG" else []
+
+
+def saved_without(name: str, left_out: Sequence[str]) -> str:
+    return f"{name}: saved without {' and '.join(left_out)}"
 
 
 @cache

@@ -1,12 +1,15 @@
 """The photographs that a list of files and folders stands for, and what is passed over."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from PIL import Image
 
-from fastcrop.training.photos.formats import RAW_ADVICE, RAW_SUFFIXES, SUFFIXES, File, Source
+from fastcrop.training.photos.formats import RAW_ADVICE, RAW_SUFFIXES, SUFFIXES, File, Source, name_of
+
+_NAMED_AT_MOST = 10
 
 
 class Found(NamedTuple):
@@ -19,18 +22,24 @@ class Skipped(NamedTuple):
     reason: str
 
 
-def find_photos(sources: Source | Iterable[Source]) -> list[Source]:
-    """Each folder gives way to the photographs directly inside it, by name. The rest stay as they are."""
+def find_photos(sources: Source | Iterable[Source], *, recursive: bool = False) -> list[Source]:
+    """Each folder gives way to its photographs, by name, with a warning if it holds anything else."""
     found: list[Source] = []
     for source in [sources] if isinstance(sources, str | os.PathLike | bytes | Image.Image) else sources:
         if not isinstance(source, str | os.PathLike) or not os.path.isdir(source):
             found.append(source)
             continue
-        for entry in search_folder(source):
+        skipped = []
+        for entry in search_folder(source, recursive=recursive):
             if isinstance(entry, Exception):
                 raise entry
             if isinstance(entry, Found):
                 found.append(entry.source)
+            else:
+                skipped.append(f"{name_of(entry.source)} ({entry.reason})")
+        if skipped:
+            names = ", ".join(skipped[:_NAMED_AT_MOST]) + ", ..." * (len(skipped) > _NAMED_AT_MOST)
+            warnings.warn(f"fastcrop skipped {len(skipped):,} in {name_of(source)}: {names}", stacklevel=3)
     return found
 
 

@@ -5,10 +5,10 @@ import re
 import stat
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
-from typing import IO
+from typing import IO, TypeVar
 
 from PIL import Image, ImageFile, JpegImagePlugin
 from PIL.BmpImagePlugin import BmpImageFile
@@ -22,6 +22,7 @@ from fastcrop.training.photos import libvips
 
 File = str | os.PathLike[str] | bytes  # a path, or a file's contents
 Source = File | Image.Image
+_Stored = TypeVar("_Stored", bound=Image.Image)
 
 MAX_PIXELS = 1_000_000_000
 SUFFIXES = (
@@ -38,6 +39,7 @@ _RAW_STARTS = re.compile(rb"II\*\0....CR|IIR[OS]|MMOR|IIU\0|FUJIFILM|FOVb|....ft
 _SENSOR_DATA = (32803, 34892)  # TIFF's photometric interpretations: a filter array, and linear raw
 _HEIF_HEADER_BYTES = 2**20
 _callers_images = threading.Lock()  # decoding one changes it, and it may be listed twice
+_pillows_limit = threading.Lock()
 
 
 @contextmanager
@@ -92,7 +94,7 @@ def _identify(file: IO[bytes], source: File) -> Image.Image:
     if _RAW_STARTS.match(start):
         raise ValueError(RAW_ADVICE)
     if start.startswith(b"\xff\xd8\xff"):
-        return JpegImagePlugin.jpeg_factory(file)
+        return _open_at_any_size(JpegImagePlugin.jpeg_factory, file)
     if start.startswith(b"\x89PNG"):
         return _open_png(file)
     if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
@@ -105,6 +107,19 @@ def _identify(file: IO[bytes], source: File) -> Image.Image:
         if re.match(pattern, start, re.DOTALL):
             return reader(file)
     raise ValueError("it is not JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF or HEIC" if start else "it is empty")
+
+
+def _open_at_any_size(reader: Callable[[IO[bytes]], _Stored], file: IO[bytes]) -> _Stored:
+    """Pillow 13 checks its limit, which is the whole process's, even to read a header."""
+    with suppress(Image.DecompressionBombError, Image.DecompressionBombWarning):
+        return reader(file)
+    file.seek(0)
+    with _pillows_limit:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        try:
+            return reader(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def _open_png(file: IO[bytes]) -> Image.Image:
@@ -127,7 +142,7 @@ def _open_tiff(file: IO[bytes], name: str) -> Image.Image:
     """Most RAW formats are TIFFs whose first picture is a thumbnail."""
     if name.lower().endswith(RAW_SUFFIXES):
         raise ValueError(RAW_ADVICE)
-    stored = TiffImageFile(file)
+    stored = _open_at_any_size(TiffImageFile, file)
     tags = stored.tag_v2
     if Base.DNGVersion in tags or tags.get(Base.PhotometricInterpretation) in _SENSOR_DATA:
         raise ValueError(RAW_ADVICE)

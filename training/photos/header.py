@@ -16,6 +16,7 @@ from fastcrop.training.photos.reading import orientation, upright_size
 GAIN_MAP = "its gain map"
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP")
 _MP_ENTRIES = 0xB002
+_WEBP_FRAME_HEADER = 16
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ class Header:
 def read_header(source: Source) -> Header:
     with open_photo(source) as stored:
         format = "JPEG" if stored.format == "MPO" else stored.format
-        contents = b"" if isinstance(source, Image.Image) or format != "WEBP" else contents_of(source)
-        jpeg_options = {}
+        metadata, jpeg_options = read_metadata(source, stored), {}
         if isinstance(stored, JpegImagePlugin.JpegImageFile):
             jpeg_options = {
                 "qtables": stored.quantization,
@@ -52,20 +52,30 @@ def read_header(source: Source) -> Header:
             orientation=orientation(stored),
             has_alpha=stored.has_transparency_data,
             deep=format == "TIFF" and stored is not source and _bits(stored) > 8,
-            # Pillow does not say which kind of WebP it read; "VP8 " is the lossy one's chunk.
-            lossless=format not in ("JPEG", "HEIF", "AVIF") and b"VP8 " not in contents,
+            lossless=not (
+                format in ("JPEG", "HEIF", "AVIF") or (format == "WEBP" and _is_lossy_webp(source))
+            ),
             frames=frame_count(source, stored),
             file_bytes=_file_bytes(source),
             jpeg_options=jpeg_options,
             profile=declared_profile(stored),
-            metadata=read_metadata(source, stored),
-            extras=_extras(source, stored),
+            metadata=metadata,
+            extras=_extras(source, stored) + ["its damaged XMP"] * metadata.damaged_xmp,
         )
 
 
 def frame_count(source: Source, stored: Image.Image) -> int:
     """Of a caller's own image, only the current frame is used."""
     return getattr(stored, "n_frames", 1) if stored.format in ANIMATED_FORMATS and stored is not source else 1
+
+
+def _is_lossy_webp(source: Source) -> bool:
+    """Pillow does not say which kind it read."""
+    contents, at = b"" if isinstance(source, Image.Image) else contents_of(source), 12
+    while (kind := contents[at : at + 4]) not in (b"", b"VP8 "):
+        length = int.from_bytes(contents[at + 4 : at + 8], "little")
+        at += 8 + (_WEBP_FRAME_HEADER if kind == b"ANMF" else length + length % 2)  # a frame holds chunks
+    return kind == b"VP8 "
 
 
 def _bits(tiff: Image.Image) -> int:
@@ -85,7 +95,8 @@ def _extras(source: Source, stored: Image.Image) -> list[str]:
     info, others, gain_map, sequence = stored.info, 0, False, False
     if stored.format in ("JPEG", "MPO") and "mp" in info:
         entries = getattr(stored, "mpinfo", {}).get(_MP_ENTRIES, [])[1:]
-        gain_map = any(sign in contents_of(source) for sign in (b"hdrgm:", b"HDRGainMap", b"ts:21496:-1"))
+        contents = contents_of(source)
+        gain_map = any(sign in contents for sign in (b"hdrgm:", b"HDRGainMap", b"ts:21496:-1"))
         others = sum("Thumbnail" not in entry["Attribute"]["MPType"] for entry in entries) - gain_map
     elif stored.format in ("HEIF", "AVIF"):
         start = contents_of(source, 256)

@@ -57,12 +57,15 @@ _TEXTS = {
     "warning": "photoshop:Instructions",
     "comment": _COMMENT,
 }
+_NESTED_CREDITS = {0xA436: "dc:title", 0xA437: "dc:creator"}  # EXIF 3's ImageTitle and Photographer
 _EXPOSURE: dict[int, int] = {  # with each one's type
+    **dict.fromkeys(_NESTED_CREDITS, ASCII),
     **dict.fromkeys((Base.DateTimeOriginal, Base.OffsetTimeOriginal, Base.LensModel), ASCII),
     **dict.fromkeys((Base.ExposureTime, Base.FNumber, Base.FocalLength), RATIONAL),
     Base.ISOSpeedRatings: SHORT,
     Base.UserComment: UNDEFINED,
 }
+_UTF8 = 129  # EXIF 3's type of text
 _UNICODE = b"UNICODE\0"  # a user comment's first eight bytes name its encoding
 _EXIF_START = b"Exif\0\0II*\0\x08\0\0\0"
 _DAMAGE = (AttributeError, LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error)
@@ -79,6 +82,7 @@ class Metadata:
     comments: list[bytes] = field(default_factory=list)  # a JPEG's or a GIF's
     properties: xmp.Properties = field(default_factory=dict)
     dpi: tuple[float, float] | None = None
+    damaged_xmp: bool = False
 
     def exif_block(self, more: Mapping[int, Any] = {}) -> bytes:
         """`Image.Exif` would guess some tags' types from their values, and take text in bytes for numbers."""
@@ -98,7 +102,7 @@ class Metadata:
 
         Where two places disagree, XMP's own text stands, and the other becomes a line of the user comment.
         """
-        moved: defaultdict[tuple[Place, str], list[str]] = defaultdict(list)
+        moved: defaultdict[tuple[Place | None, str], list[str]] = defaultdict(list)
         for place, name, text in self._as_text():
             if place not in places and text.strip():
                 moved[place, name].append(text)
@@ -109,11 +113,22 @@ class Metadata:
         if remarks:
             earlier = xmp.texts_of(properties[_COMMENT]) if _COMMENT in properties else []
             properties[_COMMENT] = xmp.text_property(_COMMENT, list(dict.fromkeys(earlier + remarks)))
+        for place, name, date in self._dates():
+            if date and place not in places:
+                properties.setdefault(name, xmp.text_property(name, [date]))
         if mark is not None:
             properties["fastcrop:Source"] = xmp.text_property("fastcrop:Source", [mark])
         return xmp.write_packet(properties.values()) if properties else b""
 
-    def _as_text(self) -> Iterator[tuple[Place, str, str]]:
+    def _dates(self) -> Iterator[tuple[Place, str, str | None]]:
+        yield "iptc", "photoshop:DateCreated", iptc.date_created(self.datasets)
+        taken, zone = (self.exposure.get(tag) for tag in (Base.DateTimeOriginal, Base.OffsetTimeOriginal))
+        if parts := re.match(r"(\d{4}):(\d\d):(\d\d) (\d\d:\d\d:\d\d)", _text(taken)):
+            offset = re.match(r"[+-]\d\d:\d\d", _text(zone))
+            date = parts.expand(r"\1-\2-\3T\4") + (offset[0] if offset else "")
+            yield "exposure", "exif:DateTimeOriginal", date
+
+    def _as_text(self) -> Iterator[tuple[Place | None, str, str]]:
         for record, number, value in self.datasets:
             if record == 2 and number in iptc.XMP_NAMES:
                 yield "iptc", iptc.XMP_NAMES[number], _text(value)
@@ -125,13 +140,15 @@ class Metadata:
                 comment[8:].decode("utf-16le", "replace") if comment[:8] == _UNICODE else _text(comment[8:])
             )
             yield "exposure", _COMMENT, text.strip("\0\ufeff")
+        for tag, name in _NESTED_CREDITS.items():  # libvips, like many readers, does not know these yet
+            yield None, name, _text(self.exposure.get(tag))
         yield from (("texts", _TEXTS[key.lower()], text) for key, text in self.texts.items())
         yield from (("comments", _COMMENT, _text(comment)) for comment in self.comments)
 
 
 def read_metadata(source: Source, stored: Image.Image) -> Metadata:
     """Each part is read by itself, so that damage to one does not lose the others."""
-    info, exif, kept = stored.info, read_exif(stored), Metadata()
+    info, exif, kept = stored.info, _exif_with_utf8(stored), Metadata()
     for tag in _TAGS:
         with suppress(*_DAMAGE):
             if isinstance(value := exif[tag], str | bytes | tuple):
@@ -148,8 +165,13 @@ def read_metadata(source: Source, stored: Image.Image) -> Metadata:
         if all(1 < density < 2**16 for density in info["dpi"]):
             kept.dpi = float(info["dpi"][0]), float(info["dpi"][1])
     for packet in xmp_packets(source, stored):
-        kept.properties = xmp.read_properties(packet) | kept.properties
-    kept.datasets = next(filter(None, map(iptc.read_datasets, _iptc_blocks(stored))), [])
+        properties = xmp.read_properties(packet)
+        kept.damaged_xmp |= properties is None
+        kept.properties = (properties or {}) | kept.properties
+    for block in _iptc_blocks(stored):
+        kept.datasets = kept.datasets or iptc.read_datasets(block)
+        for name, value in iptc.read_rights(block).items():
+            kept.properties.setdefault(name, xmp.text_property(name, [_text(value)]))
     kept.texts = {
         str(key): text for key, text in info.items() if isinstance(text, str) and str(key).lower() in _TEXTS
     }
@@ -177,6 +199,19 @@ def xmp_packets(source: Source, stored: Image.Image) -> list[bytes]:
     return list(dict.fromkeys(_bytes(packet) for packet in packets if packet))
 
 
+def _exif_with_utf8(stored: Image.Image) -> Image.Exif:
+    """Pillow passes over tags of EXIF 3's type for UTF-8, but hands over any bytes that claim to be ASCII."""
+    if isinstance(block := stored.info.get("exif"), bytes):
+        layout, retyped = "<HH" if block.removeprefix(b"Exif\0\0")[:2] == b"II" else ">HH", block
+        for tag in *_TAGS, *_EXPOSURE:
+            retyped = retyped.replace(struct.pack(layout, tag, _UTF8), struct.pack(layout, tag, ASCII))
+        if retyped != block:
+            with suppress(*_DAMAGE):
+                (exif := Image.Exif()).load(retyped)
+                return exif
+    return read_exif(stored)
+
+
 def _iptc_blocks(stored: Image.Image) -> Iterator[bytes]:
     yield b"".join(_segments(stored, "APP13", JPEG_IPTC))
     yield from (_tiff_tag(stored, tag) for tag in (Base.IPTCNAA, Base.ImageResources))
@@ -190,7 +225,12 @@ def _segments(stored: Image.Image, marker: str, start: bytes) -> list[bytes]:
 
 def _tiff_tag(stored: Image.Image, tag: int) -> bytes:
     """Its bytes as stored: IPTC is often declared as 32-bit numbers."""
-    return stored.tag.tagdata.get(tag, b"") if isinstance(stored, TiffImageFile) else b""
+    if not isinstance(stored, TiffImageFile) or tag not in stored.tag_v2:
+        return b""
+    stored.tag_v2.tagtype[tag] = UNDEFINED
+    value = stored.tag_v2.get(tag)
+    block = value[0] if isinstance(value, tuple) and value else value
+    return _bytes(block) if isinstance(block, str | bytes) else b""
 
 
 def _hex_text(stored: Image.Image, kind: str) -> bytes:
@@ -212,7 +252,9 @@ def _bytes(value: str | bytes | tuple[int, ...]) -> bytes:
     return value.encode()
 
 
-def _text(value: bytes) -> str:
+def _text(value: object) -> str:
+    if not isinstance(value, bytes):
+        return ""
     with suppress(UnicodeError):
         return value.decode().strip("\0")
     return value.decode("cp1252", "replace").strip("\0")

@@ -14,6 +14,7 @@ from fastcrop.training.photos.finding import Found
 from fastcrop.training.photos.formats import File, name_of
 from fastcrop.training.photos.marks import Mark, contents_digest, place_digest, read_mark
 from fastcrop.training.photos.metadata import Metadata
+from fastcrop.training.photos.reading import read_photo
 from fastcrop.training.photos.writers import write_with_pillow
 from fastcrop.training.runtime.storage import write_atomically
 
@@ -51,19 +52,24 @@ class OutputFolder:
         path = self.path(source, ending)
         if not path.is_file() or _identity(path) in self._inputs:
             return False
-        return (mark := read_mark(path)) is None or (mark.options, mark.contents) == (options, contents())
+        if mark := read_mark(path):
+            return (mark.options, mark.contents) == (options, contents())
+        with suppress(ValueError):  # an optimiser may have stripped the mark, or the file may be a stub
+            read_photo(path)
+            return True
+        return False
 
-    def check(self, source: File, ending: str) -> None:
+    def check(self, source: File, ending: str, complaint: str = "exists") -> None:
         """Raises if that file may not be written."""
         path, name = self.path(source, ending), name_of(source)
         if not os.path.lexists(path):
             return
         if path.exists() and _identity(path) in self._inputs:
             raise FileExistsError(f"{name}: {path} is one of the inputs; choose another folder")
-        if not self.overwrite:
-            raise FileExistsError(f"{name}: {path} exists; --overwrite replaces it")
         if (mark := read_mark(path)) and not _made_from(mark, source):
             raise FileExistsError(f"{name}: {path} was made from another photograph; choose another folder")
+        if not self.overwrite:
+            raise FileExistsError(f"{name}: {path} {complaint}; --overwrite replaces it")
 
     def write(self, source: File, ending: str, contents: bytes) -> Path:
         self.check(source, ending)

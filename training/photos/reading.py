@@ -81,7 +81,11 @@ def upright(decoded: Image.Image) -> Image.Image:
 
 def _is_plain_tiff(stored: Image.Image) -> bool:
     """Pillow reads more of the rare kinds."""
-    return stored.mode in _PLAIN_TIFF_MODES and stored.info["compression"] in _PLAIN_TIFF_COMPRESSIONS
+    return (
+        stored.mode in _PLAIN_TIFF_MODES
+        and stored.info["compression"] in _PLAIN_TIFF_COMPRESSIONS
+        and np.all(np.equal(read_exif(stored).get(Base.SampleFormat, 1), 1)).item()  # unsigned integers
+    )
 
 
 def _decode_with_libvips(source: File, stored: Image.Image, reduction: int) -> Pixels:

@@ -98,9 +98,7 @@ def write_with_libvips(
         contents: bytes = getattr(image, _SAVERS[format])(**options)
     except vips.Error as error:
         raise ValueError(" ".join(str(error).split())) from error
-    if (
-        format == "PNG"
-    ):  # libvips would write text in chunks that hold only Latin-1, where XMP is not looked for
+    if format == "PNG":  # libvips would write text as Latin-1, in chunks where XMP is not looked for
         texts = BytesIO()
         for kind, data, *_ in _png_texts(metadata, packet).chunks:
             putchunk(texts, kind, data)

@@ -34,7 +34,7 @@ _KEPT = re.compile(
     | Iptc4xmpCore:(CreatorContactInfo|Ci\w+|AltTextAccessibility|ExtDescrAccessibility|IntellectualGenre
         |Scene|SubjectCode)
     | Iptc4xmpExt:(DigitalSourceType|Event|PersonInImage|OrganisationInImageName|ArtworkOrObject|AO\w+
-        |AI\w+|RegistryId|RegItemId|RegOrgId)""",
+        |AI\w+|RegistryId|RegItemId|RegOrgId|Headline|Creator|Contributor|Name|Role)""",
     re.VERBOSE,
 )
 _CONTAINERS = dict.fromkeys(("dc:rights", "dc:title", "dc:description", "exif:UserComment"), "rdf:Alt")
@@ -44,13 +44,14 @@ _MAX_DEPTH = 16
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def read_properties(packet: bytes) -> Properties:
-    """Empty for a packet that is damaged, or that defines entities, as XMP may not."""
-    body = re.search(rb"<(x:x[am]pmeta|rdf:RDF)\b.*</\1>", packet, re.DOTALL)
+def read_properties(packet: bytes) -> Properties | None:
+    """None for a packet that is damaged, or that defines entities, as XMP may not."""
+    text = as_xml_text(packet.decode(errors="replace"))  # captions are pasted with control characters
+    body = re.search(r"<(x:x[am]pmeta|rdf:RDF)\b.*</\1>", text, re.DOTALL)
     try:
-        root = ElementTree.fromstring(body[0].decode(errors="replace") if body else "")
+        root = ElementTree.fromstring(body[0] if body else "")
     except ElementTree.ParseError:
-        return {}
+        return None if ":RDF" in text else {}
     properties: Properties = {}
     for description in next(root.iter(f"{{{_NAMESPACES['rdf']}}}RDF"), ()):
         kept = _filtered(description, "rdf:Description", _MAX_DEPTH)

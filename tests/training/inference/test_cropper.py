@@ -164,6 +164,7 @@ def test_cutting_is_not_held_to_pillows_pixel_limit(cropper, monkeypatch):
     assert cropper(scene(), size=(20, 20)).image().size == (20, 20)
 
 
+@pytest.mark.filterwarnings("ignore:fastcrop skipped")
 @pytest.mark.parametrize("prior", ["none", "saliency", "mcab"])
 def test_batches_match_single_photographs_and_errors_keep_their_place(prior, tmp_path):
     cropper = Cropper(save_cropper(tmp_path / "w.safetensors", prior), batch_size=2)
@@ -198,11 +199,24 @@ def test_a_size_that_the_format_cannot_hold_names_the_photograph(cropper, tmp_pa
         saved(cropper(tmp_path / "a.webp", size=(20_000, 1)))
 
 
+def test_what_is_skipped_or_left_out_is_warned_of(cropper, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "raw.dng").touch()
+    scene().save(tmp_path / "sub" / "a.gif", save_all=True, append_images=[scene(seed=1)])
+    with pytest.warns(UserWarning, match=r"skipped 1 in .*raw\.dng .*RAW"):
+        ((_, result),) = cropper.map(tmp_path, recursive=True, top=2)
+    with pytest.warns(UserWarning, match=r"a\.gif: saved without its animation") as caught:
+        assert len(list(result.files(format="jpeg"))) == 2
+    assert len(caught) == 1
+
+
 def test_misuse_is_named(cropper, weights, tmp_path):
     with pytest.raises(ValueError, match=r"missing\.jpg.*No such file"):
         cropper("missing.jpg")
     with pytest.raises(ValueError, match=r"Cropper\.map"):
         cropper(tmp_path)
+    with pytest.raises(TypeError, match="got BytesIO"):
+        cropper(BytesIO(b"two\nlines"))
     with pytest.raises(ValueError, match="heat=True"):
         cropper(scene()).preview()
     with pytest.raises(FileNotFoundError, match="nowhere"):

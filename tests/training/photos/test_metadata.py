@@ -14,7 +14,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from fastcrop.training.photos import iptc, libvips, xmp
 from fastcrop.training.photos.header import read_header
-from tests.training.photos.crops import FORMATS, crop_of, encoded, opened
+from tests.training.photos.crops import FORMATS, crop_of, encoded, opened, save
 from tests.training.pictures import scene
 
 CREDIT = "© José Müller & <Søren> 山田"
@@ -70,6 +70,13 @@ def tiff_with_iptc():
     return start + as_numbers + end
 
 
+def with_utf8_tag(tag, exif):
+    """EXIF 3's type for text."""
+    as_ascii, as_utf8 = (struct.pack(">HH", tag, kind) for kind in (2, 129))
+    assert exif.count(as_ascii) == 1
+    return encoded(scene(), "JPEG", exif=exif.replace(as_ascii, as_utf8))
+
+
 def in_hex(kind, block):
     return png_with(f"Raw profile type {kind}", f"\n{kind}\n{len(block):8}\n{block.hex()}\n")
 
@@ -94,6 +101,13 @@ HOLDERS = {
         0xFFE1, MORE_XMP + (99).to_bytes(4) + PACKET[99:], MORE_XMP + bytes(4) + PACKET[:99]
     ),
     "JPEG IPTC": lambda: jpeg_with(0xFFED, b"Photoshop 3.0\0" + RESOURCES),
+    "IPTC contact": lambda: in_hex("iptc", dataset(2, 118, CREDIT.encode())),
+    "Photoshop URL": lambda: in_hex(
+        "8bim", b"8BIM\4\x0b\0\0" + len(CREDIT.encode()).to_bytes(4) + CREDIT.encode()
+    ),
+    "UTF-8 tag": lambda: with_utf8_tag(Base.Copyright, EXIF),
+    "EXIF photographer": lambda: encoded(scene(), "JPEG", exif=exif_with({}, {0xA437: CREDIT.encode()})),
+    "XMP with a control character": lambda: encoded(scene(), "WEBP", xmp=PACKET.replace(b"Agency", b"A\vB")),
     "JPEG comment": lambda: jpeg_with(0xFFFE, CREDIT.encode()),
     "Windows tag": lambda: encoded(
         scene(), "JPEG", exif=exif_with({Base.XPAuthor: CREDIT.encode("utf-16le")})
@@ -187,13 +201,27 @@ def test_credits_that_disagree_all_survive_a_format_with_one_place_for_them():
     assert contents.count(b"Ann") == 1
 
 
+def test_dates_move_to_xmp_where_they_have_no_other_place():
+    iim = dataset(2, 55, b"20260504") + dataset(2, 60, b"101112+0200")
+    assert b"DateCreated>2026-05-04T10:11:12+02:00<" in crop_of(in_hex("iptc", iim), "webp")
+    taken = {Base.DateTimeOriginal: "2020:01:02 03:04:05", Base.OffsetTimeOriginal: "-05:00"}
+    source = encoded(scene(), "JPEG", exif=exif_with({}, taken))
+    assert b"DateTimeOriginal>2020-01-02T03:04:05-05:00<" in crop_of(source, "tiff")
+
+
+def test_xmp_that_cannot_be_read_is_named():
+    assert save(encoded(scene(), "WEBP", xmp=PACKET.replace(b"&amp;", b"&")))[1] == ["its damaged XMP"]
+
+
 def test_a_caption_that_jpeg_cannot_hold_is_not_dropped_silently():
     with pytest.raises(ValueError, match="longer than JPEG's 64 kB"):
         crop_of(png_with("Description", "words " * 20_000), "jpeg")
 
 
 def test_entities_are_not_expanded_and_deep_nesting_is_cut_off():
-    assert xmp.read_properties(b'<!DOCTYPE x [<!ENTITY e "boom">]>' + PACKET.replace(b"Agency", b"&e;")) == {}
+    assert (
+        xmp.read_properties(b'<!DOCTYPE x [<!ENTITY e "boom">]>' + PACKET.replace(b"Agency", b"&e;")) is None
+    )
     deep = PACKET.replace(b"<rdf:Alt>", b"<rdf:Alt>" * 5000, 1).replace(
         b"</rdf:Alt>", b"</rdf:Alt>" * 5000, 1
     )

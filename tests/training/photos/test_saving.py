@@ -106,6 +106,27 @@ def test_transparency_is_white_in_a_jpeg_and_named():
     assert save(encoded(scene().convert("RGBA"), "PNG"), "jpeg")[1] == []
 
 
+def test_a_faint_shadow_stays_faint_in_a_gif():
+    image = Image.new("RGBA", (96, 64), (0, 0, 0, 20))
+    image.paste((0, 0, 0, 0), (0, 0, 40, 64))
+    contents, left_out = save(encoded(image, "PNG"), "gif")
+    crop = opened(contents).convert("RGBA")
+    assert (crop.getpixel((0, 0))[3], crop.getpixel((60, 0))) == (0, (235, 235, 235, 255))
+    assert left_out == ["its partial transparency"]
+
+
+def test_a_lossless_webp_is_told_by_its_chunks_and_not_by_stray_bytes():
+    source = encoded(textured(96, 64), "WEBP", lossless=True, xmp=b"VP8 ")
+    assert distance(opened(crop_of(source)), textured(96, 64).crop(BOX)) == 0
+    lossy = encoded(scene(), "WEBP", save_all=True, append_images=[scene(seed=1)])
+    assert not Original(lossy).header.lossless
+
+
+def test_a_tiff_of_signed_bytes_is_left_to_pillow():
+    source = encoded(Image.new("L", (96, 64), 90), "TIFF", tiffinfo={Base.SampleFormat: 2})
+    assert opened(crop_of(source)).getextrema() == (90, 90)
+
+
 @pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
 @pytest.mark.parametrize("target", [None, "gif", "webp", "png"])
 def test_an_animation_keeps_its_frames_and_timing(format, target):
