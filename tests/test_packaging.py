@@ -92,7 +92,8 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
 
 
 def test_a_git_url_with_an_nvcc_that_fails(checkout, tmp_path):
-    install(f"git+{checkout.as_uri()}", tmp_path, **mock_toolkit(tmp_path, works=False))
+    quick = """sh -c 'exec c++ "$@" -O0' --"""  # optimising takes most of a build's time
+    install(f"git+{checkout.as_uri()}", tmp_path, CXX=quick, **mock_toolkit(tmp_path, works=False))
     assert use(tmp_path).stdout.split()[0] == "cpu"
 
 

@@ -26,7 +26,8 @@ def run(data, out, *flags):
 
 
 def test_starter_trains_reports_and_saves(data, tmp_path, capsys):
-    assert run(data, tmp_path, "--preset", "starter", "--max-steps", 2, "--seed", 7, "--device", "cpu") == 0
+    flags = "--preset", "starter", "--max-steps", 2, "--validate-every", 1, "--seed", 7, "--device", "cpu"
+    assert run(data, tmp_path, *flags) == 0
     printed = capsys.readouterr().out
     for phrase in (
         "starts from scratch",

@@ -23,7 +23,8 @@ def pair(request):
     return original, patched, torch.randn(2, 6, 11, 6)
 
 
-def test_results_are_unchanged_and_come_from_the_fused_core(pair):
+def test_results_are_unchanged_and_come_from_the_fused_core(pair, monkeypatch):
+    monkeypatch.setenv("FASTCROP_BACKEND", "cpu")  # or so small a norm would be left to PyTorch
     original, patched, x = pair
     assert_all_close(results(patched, x), results(original, x), TOLERANCE[torch.float32])
     fused = {"ss2d", "norm", *["depthwise_conv"] * (type(original) is not LowRank)}

@@ -33,7 +33,7 @@ def toy(monkeypatch, request):
 def test_the_backend_follows_the_tensor():
     assert ss2d_backends.candidates(CPU, torch.float32) == ["cpu", "reference"]
     assert ss2d_backends.candidates(GPU, torch.bfloat16) == ["triton", "cuda", "reference"]
-    assert ss2d_backends.candidates(torch.device("mps"), torch.float32) == ["reference"]
+    assert ss2d_backends.candidates(torch.device("mps"), torch.float32) == ["cpu", "reference"]
     assert ss2d_backends.candidates(CPU, torch.float64) == ["reference"]
 
 

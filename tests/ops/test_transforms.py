@@ -215,7 +215,7 @@ def test_changing_an_input_before_backward_is_noticed(call, inputs):
 
 def test_torch_func_under_compile(call, loss, inputs):
     function = of_first(loss, inputs)
-    compiled = partial(torch.compile, backend="aot_eager")
+    compiled = partial(torch.compile, backend="aot_eager", dynamic=False)
     torch.compiler.reset()
     actual = compiled(func.grad(function), fullgraph=True)(inputs[0])
     torch.testing.assert_close(actual, results(call, inputs)[1])

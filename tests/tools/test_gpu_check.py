@@ -23,7 +23,8 @@ def test_outlasts_its_stage(): threading.Event().wait()
 
 
 @pytest.fixture
-def items(tmp_path):
+def items(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # these items are outside the project's options
     (tmp_path / "items.py").write_text(ITEMS)
     return str(tmp_path / "items.py")
 

@@ -38,7 +38,7 @@ def test_weights_of_format_1_give_the_same_crop():
         (None, "is not a fastcrop weights file"),
         ({"format": "fastcrop-checkpoint", "version": 1}, "is not a fastcrop weights file"),
         ({"format": "fastcrop-weights", "version": 99}, "has format version 99.*upgrade"),
-        ({"format": "fastcrop-weights", "version": 1, "architecture": "x", "config": {}}, "cannot build"),
+        ({"format": "fastcrop-weights", "version": 1, "architecture": "x", "config": {}}, "of type x, not"),
     ],
 )
 def test_other_files_are_refused(tmp_path, record, message):
