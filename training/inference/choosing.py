@@ -149,9 +149,10 @@ def _largest_sides(width: int, height: int, aspect: float) -> tuple[int, int]:
     """Of a window of that shape, to the nearest pixel. No side is under a pixel."""
     if aspect < 1:
         height, width = _largest_sides(height, width, 1 / aspect)
-    elif abs(width / aspect - height) >= 0.5:  # or it has the shape already
-        height = max(1, min(height, math.floor((width + 0.5) / aspect)))
-        width = round(min(width, height * aspect))
+    elif height - width / aspect > 0.5:
+        height = max(1, round(width / aspect))
+    elif width / aspect - height >= 0.5:  # or it has the shape already
+        width = round(height * aspect)
     return width, height
 
 

@@ -38,6 +38,11 @@ def test_one_box_is_enough_for_ten_crops(aspect):
     assert len(choose(WHOLE, CERTAIN, (400, 300), top=10, aspect=aspect)) == 10
 
 
+def test_a_wide_window_spans_the_whole_width():
+    left, top, right, bottom = choose(WHOLE, CERTAIN, (1000, 1000), aspect="16:9")[0].box
+    assert (left, right, bottom - top) == (0, 1000, 563)
+
+
 def test_a_box_with_no_chance_is_used_only_if_all_are_so():
     corners = torch.tensor([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
     crops = choose(corners, torch.tensor([0.5, 0]), (400, 100), top=2)
