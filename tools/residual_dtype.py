@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fastcrop.testing import relative_error
 from fastcrop.training import create_model
 
-STEPS, SEEDS, BATCH, SIDE, CLASSES = 300, 3, 16, 16, 8
+STEPS, SEEDS, BATCH, SIDE, CLASSES = 300, 5, 16, 16, 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

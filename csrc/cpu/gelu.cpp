@@ -1,5 +1,5 @@
 // A bias and GELU, in one pass over each row.
-#include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -17,6 +17,8 @@ struct Problem {
   float* dx;
   float* d_bias;  // (workers, width)
 };
+
+constexpr int kRecentRows = 128;  // a float sum over all of a large batch's rows would drift
 
 // The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8.
 FASTCROP_INLINE Activation gelu(const Block& z) {
@@ -48,16 +50,19 @@ FASTCROP_EXPORT int gelu_forward(const Problem* problem) {
 FASTCROP_EXPORT int gelu_backward(const Problem* problem) {
   return run_workers(problem->workers, [&](int worker) {
     const Problem p = *problem;
-    std::vector<float> d_bias(p.width + kBlock);
+    std::vector<float> recent(p.width + kBlock);
+    std::vector<double> d_bias(p.width);
     for_each_item(worker, p.workers, p.rows, [&](int64_t row) {
       const int64_t start = row * p.width;
       for_each_block(p.width, [&](auto at) {
         const Block dx = at.load(p.dy + start) * gelu(at.load(p.x + start) + at.load(p.bias)).slope;
         at.store(p.dx + start, dx);
-        add_to_padded(d_bias.data(), at, dx);
+        add_to_padded(recent.data(), at, dx);
       });
+      if ((row + 1) % kRecentRows) return;
+      for (int64_t i = 0; i < p.width; ++i) d_bias[i] += std::exchange(recent[i], 0.0f);
     });
-    std::copy_n(d_bias.data(), p.width, p.d_bias + worker * p.width);
+    for (int64_t i = 0; i < p.width; ++i) p.d_bias[worker * p.width + i] = d_bias[i] + recent[i];
   });
 }
 

@@ -75,10 +75,10 @@ def normalise(
     """layer(x). A LayerNorm writes `dtype`: by default autocast's, as the next product wants, or else x's."""
     if is_plain_norm(layer):
         return norm(x, layer.weight, layer.bias, eps=layer.eps, dtype=dtype, backend=backend)
-    if isinstance(layer, nn.LayerNorm) and x.dtype == torch.float32 != getattr(
-        layer.weight, "dtype", x.dtype
-    ):
-        return normalise_in_float32(layer, x)  # a CPU's autocast would not widen 16-bit weights
+    if isinstance(layer, nn.LayerNorm) and x.dtype == torch.float32:
+        weight = layer.weight
+        if weight is not None and weight.dtype != torch.float32:
+            return normalise_in_float32(layer, x)  # a CPU's autocast would not widen 16-bit weights
     return layer(x)
 
 
@@ -115,8 +115,8 @@ class Stream(NamedTuple):
         if self.branch is None or not is_plain_norm(layer):
             total = self.total(dtype, backend)
             return normalise(layer, total, None, backend), total
-        options = {"scale": self.scale, "eps": layer.eps, "residual_dtype": dtype, "backend": backend}
-        return add_norm(self.branch, self.x, layer.weight, layer.bias, **options)
+        tensors = self.branch, self.x, layer.weight, layer.bias
+        return add_norm(*tensors, scale=self.scale, eps=layer.eps, residual_dtype=dtype, backend=backend)
 
 
 def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:

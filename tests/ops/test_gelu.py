@@ -22,6 +22,11 @@ def test_it_matches_float64(monkeypatch, backend, shape):
     assert_all_close(actual, exact_results(definition, inputs, dy), 1e-6)
 
 
+def test_the_bias_s_gradient_does_not_drift_over_many_rows():
+    inputs, dy = {"x": torch.ones(50_001, 3), "bias": torch.randn(3)}, torch.full((50_001, 3), 0.1)
+    assert_all_close(output_and_gradients(bias_gelu, inputs, dy), exact_results(definition, inputs, dy), 5e-6)
+
+
 def test_every_value_and_slope_is_close():
     x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-3e38, -1e9, 1e9, 1e30, torch.nan])])
     inputs = {"x": x, "bias": torch.zeros_like(x)}

@@ -59,6 +59,12 @@ def test_a_large_mean_does_not_swamp_the_variance(backend, device):
     assert relative_error(norm(x, backend=backend), plain.norm(x.double())) < 2e-4
 
 
+def test_a_16_bit_sum_is_normalised_as_it_is_stored(backend, device):
+    x, residual = (torch.randn(2, 3, 40, device=device).add(mean).bfloat16() for mean in (0, 30))
+    y, total = add_norm(x, residual, dtype=torch.float32, backend=backend)
+    assert relative_error(y, plain.norm(total.double())) < 2e-5
+
+
 def test_extreme_gates_and_no_eps_stay_finite(backend, device):
     x = torch.randn(3, 5, device=device, requires_grad=True)
     gate = torch.tensor([-1e4, -100, 0, 100, 1e4], device=device).repeat(3, 1).requires_grad_()

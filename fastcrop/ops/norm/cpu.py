@@ -29,6 +29,9 @@ def _describe(x: Tensor, gate: Tensor | None, **tensors: Tensor | None) -> dict[
 def forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     residual, scale, weight, bias, gate, eps, rms, silu, merge, dtype, sum_dtype = arguments
     x = x.sum(0) if merge else x
+    if dtype and sum_dtype and sum_dtype.itemsize < 4:  # the norm reads the sum as stored, as backward will
+        stored: Any = forward(x, residual, scale, None, None, None, eps, rms, silu, False, None, sum_dtype)[1]
+        return forward(stored, None, None, weight, bias, gate, eps, rms, silu, False, dtype, None)[0], stored
     problem = _describe(x, gate, residual=residual, scale=scale, weight=weight, bias=bias)
     y, total = (empty_floats(x) if kind else None for kind in (dtype, sum_dtype))
     call_cpu("norm_forward", Problem, **problem, eps=eps, rms=rms, silu=silu, y=y, sum=total)

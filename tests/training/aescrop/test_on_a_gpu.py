@@ -62,7 +62,8 @@ def test_the_loss_curve_is_that_of_vmambas_kernels(monkeypatch):
 
     ours = curve()
     monkeypatch.setattr("fastcrop.nn.fusion.ss2d", their_ss2d)
-    monkeypatch.setattr("fastcrop.nn.fusion._leaves_planes", lambda *_: False)
+    monkeypatch.setattr("fastcrop.nn.fusion._leaves_planes", lambda *_: False)  # or `ss2d` is not called
     theirs = curve()
+    assert core.cache_info().hits, "VMamba's kernels never ran"
     assert theirs[-1] < 0.9 * theirs[0]
     assert ours == pytest.approx(theirs, rel=0.05)
