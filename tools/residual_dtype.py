@@ -6,6 +6,7 @@ weights and see the same images. Usage: python -m tools.residual_dtype
 
 import math
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,7 @@ def gradient(model: nn.Module, batch: tuple[Tensor, Tensor], autocast: bool) -> 
 def train(seed: int, in_fp32: bool) -> tuple[float, float]:
     """The mean loss of the last quarter, and the final gradient's error against float32."""
     torch.manual_seed(seed)
-    options = {"width": 16, "depths": (2, 8), "num_classes": CLASSES, "drop_path_rate": 0.0}
+    options: dict[str, Any] = {"width": 16, "depths": (2, 8), "num_classes": CLASSES, "drop_path_rate": 0.0}
     model = create_model("vmamba_tiny_s1l8", **options, residual_in_fp32=in_fp32).to(DEVICE)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=STEPS)
