@@ -195,6 +195,17 @@ def test_ss2d_with_steep_decays_and_large_inputs_is_as_exact_as_on_the_cpu(simul
     assert worst_error(run.result, expected) <= 2 * worst_error(on_the_cpu, expected)
 
 
+def _saved_states(inputs):
+    y = fastcrop.ss2d(**inputs | {"x": inputs["x"].requires_grad_()})
+    return y.grad_fn.saved_tensors[2]
+
+
+def test_ss2d_keeps_no_more_states_than_it_fills(simulator):
+    states = simulator.call(_saved_states, _ragged_ss2d_inputs(1, 5, 7), sm=86).result
+    assert states.shape == (4 * 37 * 4 * 3,)  # directions, channels, states and chunks
+    assert not states.isnan().any()
+
+
 def _inference(inputs):
     with torch.no_grad():
         return fastcrop.ss2d(**inputs)

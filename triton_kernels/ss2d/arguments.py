@@ -62,4 +62,5 @@ def run_length(states: int, dtype: torch.dtype) -> int:
 
 def kept_states(shape: Shape, dtype: torch.dtype) -> int:
     batch, H, W, D, _, N, _ = shape
-    return batch * 4 * D * N * ((H * W + 63) // 64) * (64 // run_length(N, dtype))
+    run = run_length(N, dtype)
+    return batch * 4 * D * N * ((H * W + run - 1) // run)
