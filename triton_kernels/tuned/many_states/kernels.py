@@ -122,10 +122,8 @@ def many_states_backward(
             h, adjoints, dA, rates, decays, staged, dy_tile, sums, 0, V.GATED, V.EXACT
         )
 
-        dt, dy = (
-            staged.dt.load(TILE),
-            dy_tile.load(TILE),
-        )  # before the barrier, so that staging needs no other
+        # These are read before the sums' barrier, so that staging needs no other.
+        dt, dy = staged.dt.load(TILE), dy_tile.load(TILE)
         d_dt, d_dt_u = walker.sum_warps(sums.d_dt, TILE) * (1 / LOG2_E), walker.sum_warps(sums.d_dt_u, TILE)
         d_delta = gl.where(tile_mask(at, chunk, V), (d_dt + d_dt_u * u) * slope, 0.0)
         dD, d_bias = dD + tile.sum_own_steps(dy * u, V), d_bias + tile.sum_own_steps(d_delta, V)
@@ -183,9 +181,8 @@ def many_states_summarize(
         drive_tile.store(tile.gate(drive, z, V)[0] if BACK else dt * drive.to(gl.float32))
         tile.stage_coefficients(coefficients, fetched.C if BACK else fetched.B)
 
-        chunk = opaque(
-            chunk - 1 if BACK else chunk + 1
-        )  # still at least 0: the first segment never goes back
+        # It stays at least 0, because the first segment is never walked back.
+        chunk = opaque(chunk - 1 if BACK else chunk + 1)
         fetched, z = tile.fetch(inputs, at, chunk, V), tile.fetch_gate(inputs, at, chunk, V)
         drive = load_dy(dy_ptr, at, chunk, V) if BACK else fetched.u
         for half in gl.static_range(2):

@@ -17,17 +17,8 @@ WALKER = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # (war
 ROWS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
-_BANKS = [
-    [0, 1],
-    [0, 2],
-    [0, 4],
-    [2, 0],
-    [4, 0],
-    [1, 4],
-    [8, 0],
-    [16, 0],
-    [0, 8],
-]  # no conflict in either role
+# Free of bank conflicts, whether a tile or a walker reads it.
+_BANKS = [[0, 1], [0, 2], [0, 4], [2, 0], [4, 0], [1, 4], [8, 0], [16, 0], [0, 8]]
 ONE_TILE = gl.constexpr(gl.SharedLinearLayout(_BANKS))
 TILE_FOR_EACH_WARP = gl.constexpr(gl.SharedLinearLayout([*_BANKS, [32, 0], [64, 0]]))
 

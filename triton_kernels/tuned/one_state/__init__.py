@@ -1,4 +1,4 @@
-"""Tuned kernels for both scans at N = 1; see docs/maintainers/one-state-kernels.md."""
+"""Tuned kernels for both scans at N = 1; see docs/maintainers/kernels.md."""
 
 from fastcrop.triton_kernels.tuned.one_state.scan_plan import plan_scan
 from fastcrop.triton_kernels.tuned.one_state.ss2d_plan import plan_ss2d

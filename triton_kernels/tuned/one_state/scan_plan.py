@@ -70,12 +70,11 @@ class OneStateScan:
         if checkpoints.numel() == self._plane or not _are_aligned(scan.u, scan.delta, scan.z, dy):
             return self._portable.backward(scan, dy, d_last_state, checkpoints)
         partials = self._gradients.allocate(scan)
+        d_last_state_ptr = checkpoints if d_last_state is None else d_last_state  # None would compile again
         self._backward(
             scan=scan,
             dy_ptr=dy,
-            d_last_state_ptr=checkpoints
-            if d_last_state is None
-            else d_last_state,  # None would compile again
+            d_last_state_ptr=d_last_state_ptr,
             has_d_last_state=int(d_last_state is not None),
             checkpoints_ptr=checkpoints,
             partials=partials,
