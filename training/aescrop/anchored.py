@@ -96,7 +96,8 @@ class AnchoredAesCrop(BoxScorer):
         candidates, encoding = self.candidates(images, size), self.encode(images)
         assert encoding.subjects is not None
         corners, chances = self.selector(self.decode(encoding, size, candidates))
-        return Proposals(grown_to_hold(corners, encoding.subjects), chances, keep_map(encoding.subjects))
+        corners = grown_to_hold(corners, encoding.subjects, images)
+        return Proposals(corners, chances, keep_map(encoding.subjects))
 
 
 class _Layer(nn.Module):

@@ -93,9 +93,20 @@ def test_a_face_outweighs_the_subject_only_if_it_is_likely():
 def test_a_box_grows_to_hold_a_face_at_the_edge_and_may_become_the_frame():
     logits = torch.full((3, 10, 10, 2), -30.0)
     logits[:2, 5, 5, 0], logits[1, 1, 7, 1] = 0, 5  # a subject; with a face; nothing that stands out
-    grown = grown_to_hold(torch.tensor([0.2, 0.2, 0.8, 0.8]).expand(3, 1, 4), logits)
+    grown = grown_to_hold(
+        torch.tensor([0.2, 0.2, 0.8, 0.8]).expand(3, 1, 4), logits, torch.randn(3, 3, 40, 40)
+    )
     expected = torch.tensor([[0.2, 0.2, 0.8, 0.8], [0.2, 0, 0.9, 0.8], [0, 0, 1, 1]])
     torch.testing.assert_close(grown[:, 0], expected)
+
+
+def test_a_box_grows_to_hold_a_product_on_a_backdrop_but_not_a_bordered_photograph():
+    logits = torch.full((2, 10, 10, 2), -30.0)
+    logits[:, 5, 5, 0] = 0
+    images = 2 + 0.03 * torch.randn(2, 3, 80, 80)
+    images[0, 1, 2:50, 30:79] = images[1, 1, 4:76, 4:76] = 0
+    grown = grown_to_hold(torch.tensor([0.2, 0.2, 0.8, 0.8]).expand(2, 1, 4), logits, images)
+    torch.testing.assert_close(grown[:, 0], torch.tensor([[0.2, 0, 1, 0.8], [0.2, 0.2, 0.8, 0.8]]))
 
 
 def test_greed_prefers_the_best_candidate_to_a_cluster_of_good_ones():
