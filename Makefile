@@ -6,7 +6,7 @@ OLD_TRITON := .venv/triton-3.6
 FLOORS := .venv/floors
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: bench test test-old-triton test-floors lint
+.PHONY: bench test test-old-triton test-floors test-aarch64 lint
 
 bench: $(READY)
 	$(BIN)/fastcrop bench --quick
@@ -21,6 +21,10 @@ test-old-triton: $(READY) $(OLD_TRITON)
 # The oldest release of every dependency that pyproject.toml admits, in an environment of their own.
 test-floors: $(FLOORS)/ready
 	PYTHONPATH=$(CURDIR) $(FLOORS)/bin/python $(PYTEST)
+
+# The C++ operators under qemu. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(READY)
+	$(BIN)/python -m pytest -p tests.aarch64 tests/ops -k "cpu and not cuda and not triton"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -57,7 +57,7 @@ def grown_to_hold(corners: Tensor, logits: Tensor, images: Tensor) -> Tensor:
 
 
 def _on_plain_backdrop(images: Tensor, rows: int, columns: int) -> Tensor:
-    """The cells that differ from a backdrop of one colour all round. GAIC has no product shots to teach it."""
+    """The cells that differ from a backdrop of one colour. GAIC has no product shots to teach this."""
     border = torch.cat([images[..., 0], images[..., -1], images[..., 0, :], images[..., -1, :]], dim=2)
     backdrop = border.sort(2).values[..., border.shape[2] // 2, None]
     plain = ((border - backdrop).abs().amax(1) < _SAME_COLOUR).float().mean(1) > _PLAIN_BORDER
