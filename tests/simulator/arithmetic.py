@@ -57,11 +57,14 @@ def _finish(threads, instruction, values, type):
 
 
 def elementwise(threads, instruction):
-    sources = _sources(threads, instruction)
+    sources, type = _sources(threads, instruction), instruction.type
+    if instruction.modifiers[-2:-1] == ("f32",):  # as in add.f32.bf16, whose last source and result are wide
+        sources[-1], type = threads.read(instruction.operands[-1], "f32"), "f32"
+        sources = [source.astype(np.float32) for source in sources]
     values = _ELEMENTWISE[instruction.name](*sources)
     if "NaN" in instruction.modifiers:
         values = np.where(np.isnan(sources).any(0), np.nan, values)
-    _finish(threads, instruction, values, instruction.type)
+    _finish(threads, instruction, values, type)
 
 
 def multiply(threads, instruction):

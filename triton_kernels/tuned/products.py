@@ -42,7 +42,7 @@ def pieces(values: gl.tensor, DTYPE: gl.constexpr, FP32_COUNT: gl.constexpr) -> 
     if not DTYPE.is_fp32():
         return (narrow(values, DTYPE),)
     else:
-        result = ()
+        result = ()  # type: tuple
         for _ in gl.static_range(FP32_COUNT):
             result += (narrow(values, gl.bfloat16),)
             values -= widen(result[-1])

@@ -90,7 +90,7 @@ def _hold(shared: gl.tuple, values: gl.tensor) -> None:
 
 
 @gluon.jit
-def _operand(shared: gl.tuple, SIDE: gl.constexpr, TRANSPOSED: gl.constexpr = False) -> tuple:
+def _operand(shared: gl.tuple, SIDE: gl.constexpr, TRANSPOSED: gl.constexpr = False) -> gl.tuple:
     return [(piece.permute((1, 0)) if TRANSPOSED else piece).load(operand(SIDE, _MMA)) for piece in shared]
 
 

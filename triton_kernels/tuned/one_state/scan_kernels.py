@@ -116,7 +116,7 @@ def _fetch(
     strip: gl.tensor,
     block: Block,
     V: Options,
-) -> tuple:
+) -> gl.tuple:
     """Starts to copy a strip of each input, and to load one of B and of C."""
     for i in gl.static_range(len(inputs)):
         pointers, mask = _rows(inputs[i], strip, block, V)
@@ -169,7 +169,7 @@ def _locate_inputs(scan: gl.tuple, strides: gl.tuple, block: Block, V: Options) 
     inputs = (
         _sequences(scan.u, strides.u, block.first, block, V),
         _sequences(scan.delta, strides.delta, block.first, block, V),
-    )
+    )  # type: tuple
     if scan.z is not None:
         inputs += (_sequences(scan.z, strides.z, block.first, block, V),)
     B, C = (

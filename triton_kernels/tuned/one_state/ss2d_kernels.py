@@ -167,7 +167,7 @@ def _double_buffer(ptr: gl.tensor, WIDTH: gl.constexpr, S: Sizes) -> gl.shared_m
 
 @gluon.jit
 def _buffers(maps: gl.tuple, projection: gl.tensor, S: Sizes) -> tuple:
-    chunks = ()
+    chunks = ()  # type: tuple
     for _ in gl.static_range((S.P + 15) // 16):
         chunks += (_double_buffer(projection, 16, S),)
     return [_double_buffer(ptr, S.CHANNELS, S) for ptr in maps], chunks
@@ -246,7 +246,7 @@ def _channels(route: Route, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr, S: Size
 def _load_parameters(inputs: Inputs, route: Route, S: Sizes) -> tuple:
     """The step's weights as shared pieces of each chunk, its bias, the decay's rate and the skip."""
     row, real, rank = _channels(route, 16, _by_rows(16, gl.float32, S.CHANNELS), S)
-    weights = ()
+    weights = ()  # type: tuple
     for first in gl.static_range(0, S.R, 16):
         values = gl.load(inputs.dt_weight + (row * S.R + rank) + first, real & (rank < S.R - first), 0.0)
         weights += ([share(piece) for piece in pieces(values, inputs.x.dtype.element_ty, 3)],)
@@ -258,7 +258,7 @@ def _load_parameters(inputs: Inputs, route: Route, S: Sizes) -> tuple:
 
 
 @gluon.jit
-def _shared_pieces(chunk: gl.shared_memory_descriptor, S: Sizes) -> tuple:
+def _shared_pieces(chunk: gl.shared_memory_descriptor, S: Sizes) -> gl.tuple:
     if chunk.dtype != gl.float32:
         return (chunk,)
     else:
@@ -383,8 +383,8 @@ def one_state_ss2d_backward(
 
         x = _read_tile(buffers[0][0].index(slot), S)
         d_dt, dx, dBC, dA, d_skip = gradients(g, dt, decays, rate, x, B, dy, h, dA, d_skip)
+        _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)  # first, which frees its registers
         dz = pieces(_in_column_order(d_dt * slope), DTYPE, 2)
-        _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)
         shared_dz = [share(piece) for piece in dz]
         shared_dBC = [share(piece) for piece in pieces(_in_column_order(dBC), DTYPE, 2)]
         d_weights, d_bias = _add_step_gradients(dz, chunks, d_weights, d_bias)
@@ -408,7 +408,8 @@ def one_state_ss2d_backward(
 @gluon.jit
 def _add_step_gradients(dz: gl.tuple, chunks: gl.tuple, d_weights: gl.tuple, d_bias: gl.tensor) -> tuple:
     LAYOUT: gl.constexpr = d_bias.type.layout
-    left, sums = [gl.convert_layout(piece, operand(0, LAYOUT), assert_trivial=True) for piece in dz], ()
+    left = [gl.convert_layout(piece, operand(0, LAYOUT), assert_trivial=True) for piece in dz]
+    sums = ()  # type: tuple
     for i in gl.static_range(len(d_weights)):
         right = [piece.load(operand(1, LAYOUT)) for piece in chunks[i][: len(dz)]]
         sums += (accumulate(left, right, d_weights[i]),)
@@ -430,7 +431,7 @@ def _write_d_projection(
     LAYOUT: gl.constexpr = accumulator(4 * S.RUN, S.CHANNELS // 16)
     dz = [piece.permute((1, 0)).load(operand(0, LAYOUT)) for piece in shared_dz]
     dBC = [piece.permute((1, 0)).load(operand(0, LAYOUT)) for piece in shared_dBC]
-    totals = ()
+    totals = ()  # type: tuple
     for i in gl.static_range((S.P + 15) // 16):
         total = gl.full((4 * S.RUN, 16), 0.0, gl.float32, LAYOUT)
         if i < len(weights):

@@ -45,7 +45,7 @@ def _split_bits(values: gl.tensor) -> tuple:
         return (as_tile(values),)
     else:
         even, odd = [_split_bits(half) for half in values.split()]
-        steps = ()
+        steps = ()  # type: tuple
         for i in gl.static_range(len(even)):
             steps += (even[i], odd[i])
         return steps
@@ -111,7 +111,8 @@ def enter_runs(decays: gl.tensor, drives: gl.tensor, carry: gl.tensor, fresh: gl
 @gluon.jit
 def states(decays: gl.tensor, drives: gl.tensor, h: gl.tensor) -> gl.tensor:
     """Every step's state, from the one that enters each run."""
-    a, u, hs = unstack(decays), unstack(drives), ()
+    a, u = unstack(decays), unstack(drives)
+    hs = ()  # type: tuple
     for t in gl.static_range(len(a)):
         h = gl.fma(a[t], h, u[t])
         hs += (h,)
@@ -127,7 +128,7 @@ def state_gradients(decays: gl.tensor, dy_C: gl.tensor, carry: gl.tensor, fresh:
     for t in gl.static_range(LAST - 1, -1, -1):
         decay, end = decay * a[t], a[t + 1] * end + c[t]
     adjoint, carry = _chain(decay, a[0] * end, carry, fresh, True)
-    g = (adjoint + c[LAST],)
+    g = (adjoint + c[LAST],)  # type: tuple
     for t in gl.static_range(LAST - 1, -1, -1):
         g = (a[t + 1] * g[0] + c[t],) + g  # noqa: RUF005, Triton has no starred tuples
     return stack(g), carry
@@ -160,7 +161,7 @@ def gradients(
         unstack(x),
         unstack(dy),
     )
-    decayed, hs = (), ()
+    decayed, hs = (), ()  # type: tuple, tuple
     for t in gl.static_range(len(a)):
         decayed += (a[t] * h,)
         h = gl.fma(dts[t], xBs[t], decayed[t])
