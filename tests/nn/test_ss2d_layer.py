@@ -102,7 +102,9 @@ def test_float16_sum_reaches_the_norm_without_overflow(kind, mode):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_compiles_without_a_graph_break(dtype):
+def test_compiles_without_a_graph_break(dtype, monkeypatch):
+    if torch.__version__ < "2.14":  # it may compile its own convolution, which rounds otherwise
+        monkeypatch.setenv("FASTCROP_BACKEND", "reference")
     layer, x = SS2D(8, d_state=1).to(dtype), torch.randn(1, 3, 4, 8, dtype=dtype)
     torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 

@@ -151,7 +151,7 @@ def _largest_sides(width: int, height: int, aspect: float) -> tuple[int, int]:
         height, width = _largest_sides(height, width, 1 / aspect)
     elif height - width / aspect > 0.5:
         height = max(1, round(width / aspect))
-    elif width / aspect - height >= 0.5:  # or it has the shape already
+    elif width / aspect - height > 0.5:  # or it has the shape already
         width = round(height * aspect)
     return width, height
 

@@ -100,7 +100,8 @@ def _decode_with_libvips(source: File, stored: Image.Image, reduction: int) -> P
 def _decode_heic(source: File) -> Pixels:
     from pillow_heif import open_heif
 
-    samples = np.atleast_3d(np.asarray(open_heif(contents_of(source), convert_hdr_to_8bit=False)))
+    decoded = open_heif(contents_of(source), convert_hdr_to_8bit=False)
+    samples = np.atleast_3d(np.array(decoded))  # a copy, as a view would not keep the decoder's memory alive
     return Pixels(samples, ("L", "LA", "RGB", "RGBA")[samples.shape[2] - 1])
 
 

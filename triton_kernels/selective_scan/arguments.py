@@ -30,10 +30,13 @@ class Scan(NamedTuple):
 
 
 class Given(NamedTuple):
-    """The gradients that a backward kernel starts from."""
+    """The gradients that a backward kernel starts from.
 
-    dy: Tensor
-    d_last_state: Tensor | None
+    A forward pass gives an empty one, as Triton 3.6 cannot ask `is None` of a tuple that holds None.
+    """
+
+    dy: Tensor | None = None
+    d_last_state: Tensor | None = None
 
 
 def plane_size(batch: int, dim: int, length: int, states: int) -> int:

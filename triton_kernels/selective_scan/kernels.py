@@ -51,8 +51,8 @@ def scan_summarize(
     span = sum_runs(dt)
     ones = tl.full(span.shape, 1.0, tl.float32)
     # How long each step's contribution decays for: until the chunk's end, or back to its start.
-    distance = scan_chunk(tl.full(dt.shape, 1.0, tl.float32), ones, dt, 0.0, given is None)[0]
-    if given is None:
+    distance = scan_chunk(tl.full(dt.shape, 1.0, tl.float32), ones, dt, 0.0, given.dy is None)[0]
+    if given.dy is None:
         drive = dt * load_channels(scan.u, strides.u, tile, chunk, S)
         coefficients, state_strides = scan.B, strides.B
     else:
@@ -64,7 +64,7 @@ def scan_summarize(
         rate = load_rate(scan, tile, n, S)
         terms = tl.exp2(distance * rate) * drive
         leaving = _total(terms * load_state_row(coefficients, state_strides, tile, n, chunk, S))
-        if given is not None and given.d_last_state is not None:
+        if given.d_last_state is not None:
             leaving += tl.exp2(_total(span) * rate) * load_last_adjoint(given, tile, n, chunk, S)
         tl.store(states_ptr + piece * S.N + n, leaving, tile.real)
 

@@ -96,7 +96,7 @@ class _Pass:
             num_warps=warps,
         )
 
-    def find_what_enters(self, scan: Scan, given: Given | None, entering: Tensor) -> None:
+    def find_what_enters(self, scan: Scan, given: Given, entering: Tensor) -> None:
         """Fills `entering` with each chunk's state or, in a backward pass, its adjoint."""
         spans = entering.new_empty(self._spans)
         self._summarize(scan=scan, given=given, spans_ptr=spans, states_ptr=entering)
@@ -115,7 +115,7 @@ class Portable:
 
     def forward(self, scan: Scan, y: Tensor, last_state: Tensor, checkpoints: Tensor) -> None:
         if self._forth.split:
-            self._forth.find_what_enters(scan, None, checkpoints)
+            self._forth.find_what_enters(scan, Given(), checkpoints)
         plane = self._plane if checkpoints.numel() > self._plane else 0
         self._forward(scan=scan, y_ptr=y, last_state_ptr=last_state, states_ptr=checkpoints, plane=plane)
 

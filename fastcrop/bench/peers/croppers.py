@@ -31,7 +31,8 @@ def libvips_attention(paths: Sequence[Path], out: Path, side: int) -> None:
 
     def crop(path: Path) -> None:
         if path.suffix == ".heic":
-            decoded = libvips.from_array(np.asarray(import_module("pillow_heif").open_heif(path)))
+            heif = import_module("pillow_heif").open_heif(path)  # which owns the memory
+            decoded = libvips.from_array(np.asarray(heif))
             thumbnail, suffix = decoded.copy(interpretation="srgb").thumbnail_image(side, **options), ".jpg"
         else:
             thumbnail, suffix = vips.Image.thumbnail(str(path), side, **options), path.suffix

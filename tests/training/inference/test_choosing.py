@@ -40,7 +40,7 @@ def test_one_box_is_enough_for_ten_crops(aspect):
 
 def test_a_wide_window_spans_the_whole_width():
     left, top, right, bottom = choose(WHOLE, CERTAIN, (1000, 1000), aspect="16:9")[0].box
-    assert (left, right, bottom - top) == (0, 1000, 563)
+    assert (left, right, bottom - top) == (0, 1000, 562)
 
 
 def test_a_box_with_no_chance_is_used_only_if_all_are_so():

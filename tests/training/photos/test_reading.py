@@ -46,7 +46,10 @@ def test_damaged_exif_and_profiles_are_ignored(tmp_path):
         ("L", [9, 7], {"transparency": 7}),
         ("RGB", [9, 9, 9, 7, 0, 0], {"transparency": (7, 0, 0)}),
         ("P", [9, 7], {"transparency": 7}),
-        ("I;16", [9, 9, 7, 7], {"transparency": 257 * 7}),
+        pytest.param(
+            *("I;16", [9, 9, 7, 7], {"transparency": 257 * 7}),
+            marks=pytest.mark.skipif(Image.__version__ < "11", reason="this Pillow cannot write the file"),
+        ),
     ],
 )
 def test_transparency_is_white(mode, pixels, options, tmp_path):
