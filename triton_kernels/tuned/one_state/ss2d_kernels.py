@@ -378,13 +378,15 @@ def one_state_ss2d_backward(
         chunks = [_shared_pieces(chunk.index(slot), S) for chunk in buffers[1]]
         z, B, C = _project(chunks, weights, bias, S)
         dt, slope = softplus(z, DTYPE.is_fp32(), DTYPE.is_bf16())
+        if S.R > 32 and DTYPE.is_bf16():  # frees the registers that a third chunk's sums need
+            slope = narrow(slope, DTYPE)
         decays, dy = gl.exp2(dt * rate), _read_tile(buffers[0][1].index(slot), S)
         g, carry = state_gradients(decays, dy * C, carry, number == route.image_runs - 1)
 
         x = _read_tile(buffers[0][0].index(slot), S)
         d_dt, dx, dBC, dA, d_skip = gradients(g, dt, decays, rate, x, B, dy, h, dA, d_skip)
         _write_tile(dx_ptr, dx + skip * dy, pixels, route, S)  # first, which frees its registers
-        dz = pieces(_in_column_order(d_dt * slope), DTYPE, 2)
+        dz = pieces(_in_column_order(d_dt * slope.to(gl.float32)), DTYPE, 2)
         shared_dz = [share(piece) for piece in dz]
         shared_dBC = [share(piece) for piece in pieces(_in_column_order(dBC), DTYPE, 2)]
         d_weights, d_bias = _add_step_gradients(dz, chunks, d_weights, d_bias)
