@@ -41,7 +41,7 @@ class Recipe(ABC):
 
     monitor: ClassVar[str]  # the validation figure that picks the best epoch
     lower_is_better: ClassVar[bool] = False
-    draws: ClassVar[int] = 0  # random numbers that `losses` needs for each example
+    draws = 0  # random numbers that `losses` needs for each example
 
     # What `fastcrop train` shows and offers.
     summary: ClassVar[str]

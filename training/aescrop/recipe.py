@@ -1,11 +1,12 @@
 """The third stage: cropping, on GAIC."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fastcrop.training.aescrop.anchored import ANCHORED_MODEL, AnchoredAesCrop
+from fastcrop.training.aescrop.distortion import DISTORTION_DRAWS, distorted
 from fastcrop.training.aescrop.handover import load_classifier, start_from_detector
 from fastcrop.training.aescrop.loss import anchored_losses, crop_losses
 from fastcrop.training.aescrop.network import MCAB_PRIORS, AesCrop, AesCropConfig
@@ -23,7 +24,7 @@ PRESETS = {
         "anchored queries, which learn from GAIC alone in minutes",
         ANCHORED_MODEL,
         Schedule(
-            epochs=12,
+            epochs=30,
             learning_rate=2e-3,
             backbone_learning_rate=2e-3,
             warmup_steps=50,
@@ -31,9 +32,10 @@ PRESETS = {
             max_gradient_norm=2.0,
             optimizer="muon",
             decay="cosine",
-            validate_every=12,
+            average_decay=0.995,
+            validate_every=30,
         ),
-        {"flips": True},
+        {"flips": True, "distort": True},
     ),
 }
 
@@ -45,6 +47,7 @@ class CropRecipe(GaicRecipe, Stage):
     config: AesCropConfig
     classifier_weights: Path | None = None
     detector_weights: Path | None = None
+    distort: bool = False  # also recolour, shrink and move an anchored model's training photographs
 
     summary = "Train the AesCrop cropper on GAIC."
     presets = PRESETS
@@ -59,7 +62,11 @@ class CropRecipe(GaicRecipe, Stage):
         )
         add("--classifier-weights", type=Path, metavar="FILE", help="from train composition; mcab needs them")
         add("--detector-weights", type=Path, metavar="FILE", help="from train detection (default: none)")
+        add("--distort", action=BooleanOptionalAction, help="recolour and move photographs (anchored only)")
         super().add_flags(parser)
+
+    def __post_init__(self) -> None:
+        self.draws += DISTORTION_DRAWS * self.distort
 
     def build_model(self) -> AesCrop | AnchoredAesCrop:
         self._check_starting_weights()
@@ -93,6 +100,8 @@ class CropRecipe(GaicRecipe, Stage):
             )
         if self.config.anchored and self.detector_weights is not None:
             raise ValueError("--detector-weights are for learnt queries, and this model's are anchored")
+        if self.distort and not self.config.anchored:
+            raise ValueError("--distort is for anchored queries, and this model's are learnt")
         if self.config.distilled:
             raise ValueError("a distilled model needs a teacher: use `fastcrop train distilled`")
         if self.detector_weights is not None and self.backbone_weights is not None:
@@ -107,6 +116,9 @@ class CropRecipe(GaicRecipe, Stage):
 
     def losses(self, model: Any, batch: Batch) -> Batch:
         batch = self.augment(batch)
+        if self.distort:
+            random = batch["random"][:, -DISTORTION_DRAWS:]
+            batch["images"], batch["corners"] = distorted(batch["images"], batch["corners"], random)
         if self.config.anchored:
             encoding = model.encode(batch["images"])
             scores = model.decode(encoding, batch["size"], batch["corners"])

@@ -11,6 +11,7 @@ from PIL import Image
 from fastcrop.cli import main
 from fastcrop.training import Cropper, create_model, load_model
 from fastcrop.training.aescrop import distillation, recipe
+from fastcrop.training.aescrop.distortion import distorted
 from fastcrop.training.aescrop.subjects import grown_to_hold, keep_map
 from fastcrop.training.crops.candidates import BoxSelector, grid_boxes
 from fastcrop.training.crops.teacher.faces import FaceDetector
@@ -136,6 +137,19 @@ def test_face_cover_marks_tiny_faces_and_ignores_doubtful_ones():
 def test_misuse_is_named(name, options, message):
     with pytest.raises(ValueError, match=message):
         create_model(name, **options)
+
+
+def test_distortion_moves_boxes_with_what_they_hold():
+    images, corners = torch.zeros(8, 3, 96, 96), torch.tensor([24, 36, 60, 48]).expand(8, 1, 4) / 96
+    images[..., 36:48, 24:60] = 1
+    random = torch.cat([torch.full((8, 12), 0.5), torch.rand(8, 4)], dim=1)  # the colours stay
+    images, moved = distorted(images, corners, random)
+    assert (moved - corners).abs().amax(2).min() > 0.005
+    shares, places = images[:, 0] / images[:, 0].sum((1, 2), keepdim=True), (torch.arange(96) + 0.5) / 96
+    centres = torch.stack([shares.sum(1) @ places, shares.sum(2) @ places], dim=1)
+    torch.testing.assert_close((moved[:, 0, :2] + moved[:, 0, 2:]) / 2, centres, atol=2e-3, rtol=0)
+    areas = (moved[:, 0, 2:] - moved[:, 0, :2]).prod(1)
+    torch.testing.assert_close(areas, images[:, 0].mean((1, 2)), atol=0, rtol=0.02)
 
 
 def test_the_starter_learns_from_raters_alone_what_to_keep(tmp_path):
