@@ -49,7 +49,7 @@ class AnchoredAesCrop(BoxScorer):
         if not config.anchored:
             raise ValueError("anchored must be true for this model; aescrop is the one with learnt queries")
         # Only a distilled model's scores are sure enough to reward greed.
-        super().__init__(BoxSelector(doubt=0.35, greed=1.0 if config.distilled else 0.0))
+        super().__init__(BoxSelector(doubt=0.35, greed=0.3 if config.distilled else 0.0))
         self.config, widths = config, config.backbone.widths
         self.backbone = VMamba(config.backbone, backend=backend)
         self.to_cues = cue_head(widths[-1])
