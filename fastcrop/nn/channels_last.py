@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastcrop.ops.linear import linear
+
 
 class Conv2d(nn.Conv2d):
     """Both permutations are views: the convolution runs in the channels-last memory format."""
@@ -16,6 +18,9 @@ class Conv2d(nn.Conv2d):
 
 class Linear(nn.Linear):
     """Also loads a weight that was stored as a 1x1 convolution."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         weight = state_dict.get(prefix + "weight")

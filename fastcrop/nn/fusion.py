@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules import module as every_module
@@ -17,6 +16,7 @@ from fastcrop.nn.channels_last import Conv2d, Linear
 from fastcrop.ops.autocast import without_autocast
 from fastcrop.ops.convolution import depthwise_conv2d
 from fastcrop.ops.gelu import bias_gelu, has_gelu_kernel
+from fastcrop.ops.linear import linear
 from fastcrop.ops.norm import add_branch, add_norm, norm
 from fastcrop.ops.plain_form import takes_plain_form
 from fastcrop.ops.ss2d import backends, ss2d, ss2d_planes
@@ -125,7 +125,7 @@ def run_mlp(mlp: Layer, x: Tensor, backend: str | None = None) -> Tensor:
         first, act, last = mlp
         is_gelu = is_plain(act, nn.GELU) and act.approximate == "none"
         if is_gelu and is_plain(first, Linear, nn.Linear) and first.bias is not None:
-            return last(bias_gelu(F.linear(x, first.weight), first.bias, backend=backend))
+            return last(bias_gelu(linear(x, first.weight), first.bias, backend=backend))
     return mlp(x)
 
 

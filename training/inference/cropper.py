@@ -92,7 +92,7 @@ class Analysis(NamedTuple):
 
 
 class Cropper:
-    """Finds the best crops of photographs, with the packaged starter model or a trained `weights` file.
+    """Finds the best crops of photographs, with the packaged model or a trained `weights` file.
 
     >>> Cropper()("photo.jpg", aspect="16:9").crops[0].box
     """

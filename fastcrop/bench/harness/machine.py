@@ -11,6 +11,7 @@ import torch
 
 import fastcrop
 from fastcrop.bench.harness.timing import best_seconds
+from fastcrop.ops.linear import linear
 from fastcrop.ops.native import instruction_set
 
 
@@ -62,7 +63,8 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     side = 8192 if on_gpu else 1536
     matrix = torch.randn(side, side, dtype=dtype if on_gpu else torch.float32, device=device)
     product = matrix @ matrix
+    products = (lambda: torch.mm(matrix, matrix, out=product), lambda: linear(matrix, matrix))
     return Limits(
         2 * source.numel() / best_seconds(lambda: target.copy_(source), device, 8),
-        2 * side**3 / best_seconds(lambda: torch.mm(matrix, matrix, out=product), device, 12),
+        2 * side**3 / min(best_seconds(work, device, 30) for work in products),
     )
