@@ -26,13 +26,13 @@ class Line(NamedTuple):
 LINES = [
     Line("SS2D core", "VMamba or plain PyTorch", "ss2d", r"\d$"),
     Line("Selective scan", "mambapy or a compiled loop", "scan", r"\d$"),
-    Line("VMamba-T, forward and backward", "VMamba", "backbone", backward=True),
+    Line("VMamba-T, forward and backward", "VMamba", "backbone", "^1x", backward=True),
     Line("VMamba-T, forward", "VMamba", "backbone", backward=False),
     Line("Mamba block", "mambapy or transformers", "mamba"),
     Line("Training a small AesCrop", "a plain loop on VMamba", "training", "aescrop", "VMamba"),
-    Line("Attention, fp32", "SDPA", "attention", r"^(?!.*bf16)"),
-    Line("Attention, bf16", "SDPA", "attention", "bf16"),
+    Line("Biased attention", "SDPA", "attention", r"\d$"),
     Line("SAMP-Net epoch", "the authors' code, tuned", "sampnet", "Epoch", "authors|tuned"),
+    Line("Full-size crops of 12 MP JPEGs", "a plain loop or smartcrop", "crop", "saved"),
     Line("Thumbnails of 12 MP JPEGs", "libvips", "crop", "Thumbnails, JPEG"),
     Line("Thumbnails of 0.8 MP JPEGs", "libvips", "crop", "small JPEG"),
 ]
