@@ -23,14 +23,15 @@ class Line(NamedTuple):
     backward: bool | None = None
 
 
+_IN_FP32 = "^(?!.*bf16)"
 LINES = [
-    Line("SS2D core", "VMamba or plain PyTorch", "ss2d", r"\d$"),
-    Line("Selective scan", "mambapy or a compiled loop", "scan", r"\d$"),
+    Line("SS2D core", "VMamba or plain PyTorch", "ss2d", _IN_FP32),
+    Line("Selective scan", "mambapy or a compiled loop", "scan", _IN_FP32),
     Line("VMamba-T, forward and backward", "VMamba", "backbone", "^1x", backward=True),
     Line("VMamba-T, forward", "VMamba", "backbone", backward=False),
     Line("Mamba block", "mambapy or transformers", "mamba"),
     Line("Training a small AesCrop", "a plain loop on VMamba", "training", "aescrop", "VMamba"),
-    Line("Biased attention", "SDPA", "attention", r"\d$"),
+    Line("Biased attention", "SDPA", "attention", _IN_FP32),
     Line("SAMP-Net epoch", "the authors' code, tuned", "sampnet", "Epoch", "authors|tuned"),
     Line("Full-size crops of 12 MP JPEGs", "a plain loop or smartcrop", "crop", "saved"),
     Line("Thumbnails of 12 MP JPEGs", "libvips", "crop", "Thumbnails, JPEG"),
