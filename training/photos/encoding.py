@@ -195,7 +195,7 @@ class Encoder:
         if self._quality is not None or self._format != header.format or enlarged:
             return []
         if self._format == "JPEG" and bytes_a_pixel < 2:  # all the room that Pillow gives these settings
-            return [{"optimize": True, "progressive": True}]
+            return [{"optimize": True}, {"optimize": True, "progressive": True}]
         if self._format == "WEBP" and not header.lossless:
             return [{"quality": quality} for quality in _LOWER_WEBP_QUALITIES]
         return [{"compress_level": 6}] if self._format == "PNG" else []
