@@ -1,6 +1,5 @@
 """Under each of PyTorch's transforms and modes, every operator is right or is refused by name."""
 
-import re
 import warnings
 from functools import partial
 
@@ -13,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from tests.ops.calls import every_call_and_fused_layer
+from tests.ops.calls import AddNorm, every_call_and_fused_layer
 
 pytestmark = [
     every_call_and_fused_layer,
@@ -223,7 +222,8 @@ def test_torch_func_under_compile(call, loss, inputs):
     try:  # a function that compiles to PyTorch's own operators has a tangent
         _, tangent = compiled(lambda x: func.jvp(function, (x,), (x,)))(inputs[0])
     except RuntimeError as error:
-        if not re.search("fastcrop::|is_inference", str(error)):  # the latter is F.layer_norm's own failure
+        # PyTorch cannot compile the tangent of its own layer_norm, which is add_norm's compiled form.
+        if ("is_inference" if isinstance(call, AddNorm) else "fastcrop::") not in str(error):
             raise
     else:
         torch.testing.assert_close(tangent, (actual * inputs[0]).sum())
