@@ -26,7 +26,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    """Compilers, exporters and FLOP counters should see a linear layer."""
+    """Compilers and tracers should see a linear layer."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and type(x) is Tensor
